@@ -1,0 +1,1 @@
+"""Servers, fixtures and generated inputs that several test modules share."""
