@@ -1,0 +1,157 @@
+"""Reading the exceptions of many libraries: which are worth another try, and what to tell the user."""
+
+import enum
+import errno
+import ssl
+from collections.abc import Iterator
+
+from latentstore.errors import LatentStoreError, NotFoundError, StorageError, UsageError
+from latentstore.storage.redaction import redact
+
+
+class Kind(enum.Enum):
+    ABSENT = enum.auto()
+    PASSING = enum.auto()
+    UNREACHABLE = enum.auto()
+    EXPIRED = enum.auto()
+    PERMANENT = enum.auto()
+
+
+class ReplyError(Exception):
+    """An HTTP reply that was not a success. `code` is S3's name for the error, if it gave one."""
+
+    def __init__(self, status: int, code: str = "") -> None:
+        super().__init__(f"HTTP {status} {code}".strip())
+        self.status, self.code = status, code
+
+
+class UnreachableError(ConnectionError):
+    """No connection could be made."""
+
+
+_EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
+_PASSING_CODES = {
+    *("RequestTimeout", "SlowDown", "InternalError", "ServiceUnavailable", "Throttling", "ThrottlingException"),
+    *("OperationAborted", "ConditionalRequestConflict", "IncompleteBody", "BadDigest"),
+}
+_FULL_CODES = {"XMinioStorageFull", "QuotaExceeded", "XMinioAdminBucketQuotaExceeded"}
+# By name, because importing botocore and aiohttp just to recognise their errors would slow every command.
+_UNREACHABLE_TYPES = {"UnreachableError", "EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError"}
+_UNREACHABLE_TYPES |= {"ClientConnectorError", "ConnectionTimeoutError", "ConnectionRefusedError", "gaierror"}
+_PASSING_TYPES = {"ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError", "ResponseParserError"}
+_PASSING_TYPES |= {"ClientConnectionError", "ClientPayloadError", "FlexibleChecksumError", "SSLError"}
+_PASSING_TYPES |= {"CredentialRetrievalError"}
+
+_KEYS = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+_ENDPOINT = "check the network and the endpoint (AWS_ENDPOINT_URL, or the storage option endpoint_url)"
+_BAD_KEYS = f"the server rejects the credentials; {_KEYS}, and check that they belong to this endpoint"
+_REGION = "the bucket is in another region; set AWS_DEFAULT_REGION to it"
+_REMEDIES = {
+    "NoCredentialsError": f"no credentials were found; {_KEYS}, or use the storage option anon=true if it is public",
+    "PartialCredentialsError": f"the credentials are incomplete; {_KEYS}",
+    "ProfileNotFound": "no such AWS profile; check AWS_PROFILE and the storage option profile",
+    "InvalidAccessKeyId": _BAD_KEYS,
+    "SignatureDoesNotMatch": _BAD_KEYS,
+    "InvalidToken": _BAD_KEYS,
+    "NoSuchBucket": "no such bucket; create it, or check its name and the endpoint",
+    "PermanentRedirect": _REGION,
+    "AuthorizationHeaderMalformed": _REGION,
+    "RequestTimeTooSkewed": "this machine's clock is wrong; set it",
+    **dict.fromkeys(_FULL_CODES, "the server is out of space; free some and run again"),
+}
+
+
+def reply_of(error: BaseException) -> tuple[int, str]:
+    """The HTTP status and S3 error code behind `error`, or 0 and ""."""
+    for link in _chain(error):
+        if isinstance(response := getattr(link, "response", None), dict) and "Error" in response:
+            return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response["Error"].get("Code") or ""
+        if isinstance(link, ReplyError):
+            return link.status, link.code
+        for name in ("status", "status_code", "code"):
+            if isinstance(status := getattr(link, name, None), int) and 300 <= status < 600:
+                return status, ""
+    return 0, ""
+
+
+def classify(error: BaseException) -> Kind:
+    status, code = reply_of(error)
+    if code in _EXPIRED_CODES:
+        return Kind.EXPIRED
+    if code in _REMEDIES or status in (501, 505, 507) or _untrusted(error):
+        return Kind.PERMANENT
+    if code in _PASSING_CODES or status in (408, 429, 499) or status >= 500:
+        return Kind.PASSING
+    if status:
+        return Kind.ABSENT if status in (404, 410) else Kind.PERMANENT
+    types = _type_names(error)
+    if types & _UNREACHABLE_TYPES:
+        return Kind.UNREACHABLE
+    if types & _PASSING_TYPES:
+        return Kind.PASSING
+    absent = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
+    return Kind.ABSENT if absent else Kind.PERMANENT
+
+
+def explain(error: Exception, action: str, url: str) -> LatentStoreError:
+    """Our own error for a failure to `action` (such as "read") the object at `url`. Raise it `from None`:
+    the original may quote a signed URL.
+    """
+    if isinstance(error, LatentStoreError):
+        return error
+    kind = classify(error)
+    if kind is Kind.ABSENT and action == "read":
+        return NotFoundError(f"{url} does not exist")
+    status, code = reply_of(error)
+    types = _type_names(error)
+    detail = redact(f"HTTP {status} {code}".strip() if status and code in _REMEDIES else str(error))
+    detail = " ".join(detail.split())[:300] or type(error).__name__
+    if status and str(status) not in detail:
+        detail = f"HTTP {status} {code}: {detail}"
+    if "ParamValidationError" in types:
+        return UsageError(f"cannot {action} {url}: check the bucket's name and the storage options ({detail})")
+    remedy = next((_REMEDIES[name] for name in (code, *types) if name in _REMEDIES), None)
+    return StorageError(f"cannot {action} {url}: {remedy or _remedy(error, kind, status)} ({detail})")
+
+
+def _remedy(error: Exception, kind: Kind, status: int) -> str:
+    number = getattr(error, "errno", None)
+    if _untrusted(error):
+        return "the server's certificate is not trusted; check the endpoint, or point AWS_CA_BUNDLE at its authority"
+    if kind is Kind.EXPIRED:
+        return "the credentials have expired and no newer ones were found; renew them"
+    if kind is Kind.UNREACHABLE:
+        return f"the server is unreachable; {_ENDPOINT}"
+    if kind is Kind.PASSING:
+        return "it kept failing until the deadline; try again later, or raise the storage option deadline_seconds"
+    if status in (401, 403):
+        return (
+            "access is denied; check the credentials and their permissions "
+            "(without permission to list, S3 also answers this way for a missing object)"
+        )
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "the disk is full; free some space and run again"
+    if number in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return "permission is denied; check the folder's owner, mode and mount options"
+    if number in (errno.EMFILE, errno.ENFILE):
+        return "too many files are open; raise the limit with `ulimit -n`"
+    if isinstance(error, NotImplementedError):
+        return "this kind of URL does not support that; use a local folder or a bucket"
+    return "check the URL and the storage options"
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """`error` and the errors that it wraps."""
+    for _ in range(10):
+        if not isinstance(error, BaseException):
+            return
+        yield error
+        error = error.__cause__ or getattr(error, "kwargs", {}).get("error")
+
+
+def _type_names(error: BaseException) -> set[str]:
+    return {cls.__name__ for link in _chain(error) for cls in type(link).__mro__}
+
+
+def _untrusted(error: BaseException) -> bool:
+    return any(isinstance(link, ssl.SSLCertVerificationError) for link in _chain(error))

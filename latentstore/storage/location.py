@@ -1,0 +1,245 @@
+"""A folder of objects at a local path or any fsspec URL."""
+
+import contextlib
+import io
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from latentstore.errors import CorruptDataError, NotFoundError, UsageError
+from latentstore.storage import process
+from latentstore.storage.backend import Backend, Buffer, ObjectInfo, ShortObjectError
+from latentstore.storage.failures import explain
+from latentstore.storage.generic import GenericBackend
+from latentstore.storage.local import LocalBackend, temporary_beside
+from latentstore.storage.options import parse_storage_options, split_options
+from latentstore.storage.redaction import redact
+from latentstore.storage.scatter import total_size
+
+__all__ = ["Location", "ObjectInfo", "locate", "parse_storage_options", "redact"]
+
+_PROTOCOL = re.compile(r"(?:\w+::)*([A-Za-z][\w+.-]*)://")
+_BAD_KEY = re.compile(r"(?:\A|/)\.{0,2}(?:/|\Z)|\x00")
+_KEYS_PER_DELETE = 1000
+_READ_AHEAD_BYTES = 1 << 20
+
+
+class Location:
+    """A folder. Keys are literal, relative, and separated by "/".
+
+    It is picklable and safe across threads and forks: clients belong to the process, not to this object. Failures
+    that may pass are retried; the rest raise `StorageError`, `NotFoundError` or `UsageError`.
+    """
+
+    def __init__(self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(storage_options, Mapping | None):
+            raise UsageError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+        self.storage_options = dict(storage_options or {})
+        self._tuning, self._options = split_options(self.storage_options)
+        self._protocol, self._address = _parse(url)
+        self.local_path = None if self._protocol else Path(self._address)
+        self.url = redact(self._address) if self._protocol else self._address
+        self._opened: tuple[int, Backend] | None = None
+
+    def __repr__(self) -> str:
+        return f"Location({self.url!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_opened": None}
+
+    @property
+    def counters(self) -> process.Counters:
+        """A snapshot of this process's `requests`, `bytes` read, `retries` and `hedges`, over all locations."""
+        return process.counters()
+
+    def url_of(self, key: str) -> str:
+        """The URL or path of `key`, safe to print."""
+        if not key:
+            return self.url
+        first, chained, rest = self.url.partition("::") if self._is_archive else (self.url, "", "")
+        return f"{first.removesuffix('/') if not first.endswith('://') else first[:-1]}/{key}{chained}{rest}"
+
+    def get(self, key: str) -> bytes:
+        """The whole object, in one request."""
+        with self._explained("read", key):
+            return self._backend().get(_checked(key))
+
+    def get_range(self, key: str, offset: int, size: int) -> bytes:
+        """Exactly `size` bytes from `offset`."""
+        if size < 0:
+            raise UsageError(f"cannot read {size} bytes of {self.url_of(key)}: a size cannot be negative")
+        data = bytearray(size)
+        self.read_into(key, offset, [memoryview(data)])
+        return bytes(data)
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[Buffer]) -> None:
+        """Fill writable, contiguous `buffers`, in order, with the bytes from `offset`, in one request.
+
+        Raises `CorruptDataError` if the object ends first.
+        """
+        size = total_size(buffers)
+        if offset < 0:
+            raise UsageError(f"cannot read {self.url_of(key)} from offset {offset}: it cannot be negative")
+        if not size:
+            return
+        try:
+            self._backend().read_into(_checked(key), int(offset), buffers, size)
+        except ShortObjectError:
+            raise CorruptDataError(f"{self.url_of(key)} is cut short: it ends before byte {offset + size}") from None
+        except Exception as error:
+            raise explain(error, "read", self.url_of(key)) from None
+
+    def put(self, key: str, data: bytes | Path) -> None:
+        """Write an object from bytes or from a file. Readers see all of it or none."""
+        with self._explained("write", key):
+            self._backend().put(_checked(key), data, False)
+
+    def put_if_absent(self, key: str, data: bytes | Path) -> bool:
+        """Like `put`, but return False if the key exists, which after a lost reply may be this call's own doing.
+
+        Some servers ignore the condition, so callers that depend on it must probe for that.
+        """
+        with self._explained("write", key):
+            return self._backend().put(_checked(key), data, True)
+
+    def stat(self, key: str) -> ObjectInfo | None:
+        """None if there is no such object. A folder is not an object."""
+        with self._explained("inspect", key):
+            return self._backend().stat(_checked(key))
+
+    def children(self, prefix: str = "") -> list[str]:
+        """Sorted names of the objects and folders directly in the folder `prefix`; none if it is absent."""
+        with self._explained("list", prefix):
+            return sorted(set(self._backend().children(_checked_prefix(prefix))))
+
+    def walk(self, prefix: str = "") -> Iterator[ObjectInfo]:
+        """Every object below the folder `prefix`, in no promised order, with keys relative to this location."""
+        with self._explained("list", prefix):
+            yield from self._backend().walk(_checked_prefix(prefix))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """Delete exactly these objects, where they exist, and local folders that this empties."""
+        if isinstance(keys, str):
+            raise UsageError(f"delete takes a list of keys, not the single string {keys!r}")
+        remaining = iter(keys)
+        while batch := [_checked(key) for key in itertools.islice(remaining, _KEYS_PER_DELETE)]:
+            with self._explained("delete from", ""):
+                self._backend().delete(batch)
+
+    def download(self, key: str, path: str | os.PathLike[str]) -> None:
+        """Copy an object to a local file, in bounded memory. The file appears only once it is whole."""
+        target = Path(path)
+        temporary = temporary_beside(target)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with temporary.open("xb") as file, self._explained("read", key):
+                self._backend().download(_checked(key), file)
+            os.replace(temporary, target)
+        except OSError as error:
+            raise explain(error, "write", str(target)) from None
+        finally:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+
+    def open(self, key: str) -> BinaryIO:
+        """The object as a seekable, read-only file."""
+        if self.local_path:
+            with self._explained("read", key):
+                return (self.local_path / _checked(key)).open("rb")
+        info = self.stat(key)
+        if info is None:
+            raise NotFoundError(f"{self.url_of(key)} does not exist")
+        return io.BufferedReader(_RangeFile(self, key, info.size), _READ_AHEAD_BYTES)
+
+    @property
+    def _is_archive(self) -> bool:
+        return bool(self._protocol) and _chain_start(self._address) > 0
+
+    def _backend(self) -> Backend:
+        if self._opened is None or self._opened[0] != os.getpid():
+            self._opened = os.getpid(), self._connect()
+        return self._opened[1]
+
+    def _connect(self) -> Backend:
+        if not self._protocol:
+            return LocalBackend(self._address)
+        identity = (self._address, repr(sorted(self._options.items())), self._tuning)
+        return process.shared(identity, lambda: GenericBackend(self._address, self._options, self._tuning))
+
+    @contextlib.contextmanager
+    def _explained(self, action: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise explain(error, action, self.url_of(key)) from None
+
+
+def locate(url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> tuple[Location, str]:
+    """Split the URL or path of one file into its folder and its name."""
+    protocol, address = _parse(url)
+    end = (_chain_start(address) if protocol else 0) or len(address)
+    folder, _, name = address[:end].rpartition("/")
+    if protocol and folder.endswith(":/"):
+        folder += "/"
+    return Location((folder or "/") + address[end:], storage_options), name
+
+
+class _RangeFile(io.RawIOBase):
+    def __init__(self, location: Location, key: str, size: int) -> None:
+        self._location, self._key, self._size = location, key, size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(f"cannot seek to byte {position}")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Buffer) -> int:
+        view = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
+        self._location.read_into(self._key, self._position, [view])
+        self._position += len(view)
+        return len(view)
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._position)) or b""
+
+
+def _parse(url: str | os.PathLike[str]) -> tuple[str, str]:
+    """The protocol ("" for a local path) and the address, absolute and with no slash at its end."""
+    text = os.fspath(url) if isinstance(url, str | os.PathLike) else None
+    if not text or not isinstance(text, str):
+        raise UsageError(f"{url!r} is not a path or URL; give a folder, or a URL such as s3://bucket/prefix")
+    match = _PROTOCOL.match(text)
+    if match and match[0].lower() not in ("file://", "local://"):
+        rest = text[match.end() :]
+        return match[0][:-3].lower(), match[0].lower() + (rest if "?" in rest else rest.rstrip("/"))
+    if re.match(r"(s3|gs|https?):/", text):
+        raise UsageError(f"{redact(text.replace(':/', '://', 1))} has lost a slash; pass URLs as str, not as Path")
+    return "", os.path.abspath(os.path.expanduser(text[match.end() :] if match else text))
+
+
+def _chain_start(address: str) -> int:
+    """Where the outer URL starts in a chain such as zip://folder::s3://bucket/file.zip, or 0."""
+    match = re.compile(r"::(?:\w+::)*\w+://").search(address, address.index("://"))
+    return match.start() if match else 0
+
+
+def _checked(key: str) -> str:
+    if _BAD_KEY.search(key):
+        raise UsageError(f"{key!r} is not a valid key: it must be a relative path with no empty, '.' or '..' part")
+    return key
+
+
+def _checked_prefix(prefix: str) -> str:
+    return prefix and _checked(prefix.removesuffix("/"))

@@ -1,0 +1,61 @@
+"""Trying again, with jitter, within a deadline."""
+
+import logging
+import random
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from latentstore.storage.failures import Kind, classify, reply_of
+from latentstore.storage.process import count
+
+T = TypeVar("T")
+
+_log = logging.getLogger("latentstore.storage")
+# Not the global generator: a retry must not move a training run's random numbers, nor forked workers wait in step.
+_jitter = random.SystemRandom()
+
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 5.0
+# An endpoint that has never answered is more likely a typing mistake than an outage.
+_NEVER_REACHED_SECONDS = 3.0
+
+
+class Retrier:
+    """Runs requests to one server. `renew` is called when the server says that credentials have expired."""
+
+    def __init__(self, deadline_seconds: float, renew: Callable[[], None] = lambda: None) -> None:
+        self._deadline_seconds = deadline_seconds
+        self._renew = renew
+        self.reached = False
+
+    def run(self, attempt: Callable[..., T], *arguments: Any) -> T:
+        """`attempt(*arguments)`, repeated until it succeeds, fails for good, or the deadline passes."""
+        began = time.monotonic()
+        ceiling = _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                result = attempt(*arguments)
+            except Exception as error:
+                kind = classify(error)
+                if kind is not Kind.UNREACHABLE and (kind is not Kind.PERMANENT or reply_of(error)[0]):
+                    self.reached = True
+                left = self._patience(kind) - (time.monotonic() - began)
+                if left <= 0:
+                    raise
+                _log.debug("retrying after %s %s", type(error).__name__, reply_of(error))
+            else:
+                self.reached = True
+                return result
+            count(retries=1)
+            time.sleep(min(left, ceiling * _jitter.uniform(0.25, 1)))
+            ceiling = min(2 * ceiling, _LONGEST_PAUSE_SECONDS)
+            if kind is Kind.EXPIRED:
+                self._renew()
+
+    def _patience(self, kind: Kind) -> float:
+        if kind in (Kind.ABSENT, Kind.PERMANENT):
+            return 0
+        if kind is Kind.UNREACHABLE and not self.reached:
+            return min(self._deadline_seconds, _NEVER_REACHED_SECONDS)
+        return self._deadline_seconds
