@@ -330,3 +330,13 @@ def check_window(timing: Timing, start: int, length: int, num_frames: int, heads
 
 def _nearest(values: Sequence[int]) -> str:
     return f"the nearest is {values[0]}" if len(values) == 1 else f"the nearest are {values[0]} and {values[1]}"
+
+
+def pad_indices(num_frames: int, target: int, mode: str) -> list[int]:
+    """The source frame for each of `target` frames: `"repeat"` holds the last, `"pingpong"` plays 0 1 2 1 0 1 ..."""
+    if mode not in ("repeat", "pingpong"):
+        raise UsageError(f"pad = {mode!r} is unknown; use 'repeat' or 'pingpong'")
+    last = num_frames - 1
+    if mode == "repeat" or last == 0:
+        return [min(frame, last) for frame in range(target)]
+    return [last - abs(frame % (2 * last) - last) for frame in range(target)]
