@@ -1,0 +1,82 @@
+"""File names and URLs: what kind of file a name is, and where a relative path leads."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+
+from latentstore.errors import UsageError
+from latentstore.storage.location import redact
+
+VIDEO = frozenset(
+    {".3g2", ".3gp", ".asf", ".avi", ".dv", ".f4v", ".flv", ".gif", ".m2ts", ".m2v", ".m4v", ".mkv", ".mov"}
+    | {".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".nut", ".ogv", ".qt", ".ts", ".vob", ".webm", ".wmv", ".y4m"}
+)
+AUDIO = frozenset(
+    {".aac", ".ac3", ".aif", ".aiff", ".caf", ".flac", ".m4a", ".mka", ".mp3", ".oga", ".ogg", ".opus", ".wav", ".wma"}
+)
+
+_URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]*://")
+_ARCHIVE = re.compile(r"::(?:\w+::)*\w+://")
+
+
+def is_url(text: str) -> bool:
+    return _URL.match(text) is not None
+
+
+def is_web(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
+def absolute(text: str) -> str:
+    """A URL as it is, and a local path made absolute."""
+    text = text.removeprefix("file://")
+    return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def extension(name: str) -> str:
+    """The last extension, with its dot, in lower case."""
+    return posixpath.splitext(name)[1].lower()
+
+
+def folder_of(url: str) -> str:
+    """The folder that holds the file at an absolute path or URL."""
+    inner, outer = _split_archive(url.partition("?")[0] if is_web(url) else url)
+    folder = inner.rpartition("/")[0]
+    return (folder + "/" if folder.endswith(":/") else folder or "/") + outer
+
+
+def join(folder: str, key: str) -> str:
+    """The URL of a literal `key` below `folder`. Unlike `Location.url_of`, it keeps the credentials that open it."""
+    inner, outer = _split_archive(folder)
+    return f"{inner if inner.endswith('/') else inner + '/'}{key}{outer}"
+
+
+def resolve(folder: str, path: str) -> str:
+    """The absolute form of a path that someone wrote in a file in `folder`, on any operating system."""
+    if is_url(path):
+        return absolute(path)
+    if "\0" in path or "\n" in path:
+        raise UsageError(f"the path {redact(path)[:200]!r} holds a line break or a null; check the row's quotes")
+    if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]|\\\\", path):
+        raise UsageError(f"{path} is on a Windows drive or share; make the path relative to the file that names it")
+    path = path.replace("\\", "/")
+    if os.path.isabs(path) or path.startswith("~/"):
+        return absolute(path)
+    if not is_url(folder):
+        # Folding ".." by its spelling would be wrong where the folder is a link.
+        return os.path.normpath(os.path.join(os.path.realpath(folder) if ".." in path.split("/") else folder, path))
+    path = posixpath.normpath(path)
+    while path.startswith("../"):
+        if "/" not in _split_archive(folder)[0].partition("://")[2]:
+            raise UsageError(f"the path {path!r} leads out of {redact(folder)}; give its whole URL")
+        folder, path = folder_of(folder), path[3:]
+    return join(folder, path)
+
+
+def _split_archive(url: str) -> tuple[str, str]:
+    """`zip://a::s3://b/c.zip` as `zip://a` and `::s3://b/c.zip`."""
+    scheme = _URL.match(url)
+    outer = _ARCHIVE.search(url, scheme.end()) if scheme else None
+    return (url[: outer.start()], url[outer.start() :]) if outer else (url, "")
