@@ -33,8 +33,10 @@ _BRIGHTNESS, *_COLOURS = _cosines(3, 3)
 _ACROSS = np.stack([np.kron(row, _BRIGHTNESS) for row in _DOWN] + [np.kron(_DOWN[0], colour) for colour in _COLOURS])
 # Each channel's row of _TIME, _DOWN and _ACROSS, and a gain that brings ordinary footage near unit scale.
 _CHANNELS = (
-    (0, 0, 0, 2), (0, 0, 3, 8), (0, 0, 4, 16), (0, 0, 1, 16), (0, 1, 0, 16), (0, 1, 1, 32), (0, 0, 2, 32), (0, 2, 0, 32),
-    (0, 1, 2, 64), (0, 2, 1, 64), (0, 2, 2, 64), (1, 0, 0, 32), (1, 0, 1, 64), (1, 1, 0, 64), (2, 0, 0, 64), (3, 0, 0, 64),
+    (0, 0, 0, 2), (0, 0, 3, 8), (0, 0, 4, 16), (0, 0, 1, 16),
+    (0, 1, 0, 16), (0, 1, 1, 32), (0, 0, 2, 32), (0, 2, 0, 32),
+    (0, 1, 2, 64), (0, 2, 1, 64), (0, 2, 2, 64), (1, 0, 0, 32),
+    (1, 0, 1, 64), (1, 1, 0, 64), (2, 0, 0, 64), (3, 0, 0, 64),
 )  # fmt: skip
 _T, _Y, _X, _GAIN = np.array(_CHANNELS).T
 _SYNTHESIS = (_TIME[_T] / _GAIN[:, None]).astype(np.float32)

@@ -117,7 +117,7 @@ def shared_model(key: Hashable, name: str, device: str, load: Callable[[str], An
             except Exception as error:
                 if _out_of_memory(error):
                     raise ModelError(
-                        f"model {name!r} does not fit in the memory of {resolved}; use fewer --workers or another --device"
+                        f"model {name!r} ran out of memory on {resolved}; use fewer --workers or another --device"
                     ) from error
                 raise unloadable(name, f"{type(error).__name__}: {error}") from error
         return _models.setdefault((key, device), _models[key, resolved])

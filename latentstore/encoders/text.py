@@ -62,7 +62,7 @@ class T5Encoder:
         return self.settings.max_tokens * width * numpy_dtype(self.settings.dtype).itemsize
 
     def encode(self, prompt: str) -> tuple[np.ndarray, int]:
-        """`[max_tokens, D]` and the number of tokens, end token included; a longer prompt is cut before its end token."""
+        """`[max_tokens, D]` and the number of tokens, end token included; a cut prompt keeps its end token."""
         model = shared_model(self._checkpoint.identity()["weights"], self._checkpoint.name, self.device, self._load)
         import torch
 

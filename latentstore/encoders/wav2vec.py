@@ -80,7 +80,7 @@ class Wav2VecEncoder:
         return num_frames * width * numpy_dtype(self.settings.dtype).itemsize
 
     def encode(self, wave: Wave, num_frames: int, fps: Fraction) -> Iterator[np.ndarray]:
-        """Blocks of `[t, D]`, `num_frames` rows in all, from 16 kHz sound that is normalised as a whole, then padded."""
+        """Blocks of `[t, D]`, `num_frames` rows in all, from 16 kHz sound normalised as a whole, then padded."""
         if fps > _MAX_FPS:
             raise MediaError(
                 f"wav2vec makes one row per frame, and this clip has {fps} a second (the limit is {_MAX_FPS}); "
