@@ -9,52 +9,72 @@ from typing import Any, BinaryIO
 
 from latentstore.errors import UsageError
 from latentstore.storage.backend import Buffer, ObjectInfo, ShortObjectError
+from latentstore.storage.failures import Kind, classify, reply_of
 from latentstore.storage.options import Tuning
-from latentstore.storage.process import count
+from latentstore.storage.process import count, shared
 from latentstore.storage.redaction import redact
 from latentstore.storage.retry import Retrier
 from latentstore.storage.scatter import fill
+from latentstore.storage.urls import Address
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
 
 
 class GenericBackend:
-    def __init__(self, url: str, options: dict[str, Any], tuning: Tuning) -> None:
+    _may_ignore_ranges = False
+
+    def __init__(self, address: Address, options: dict[str, Any], tuning: Tuning) -> None:
         import fsspec
 
+        def connect() -> tuple[Any, str, Retrier]:
+            fs, root = fsspec.url_to_fs(str(address), **{"use_listings_cache": False, **options})
+            return fs, root, Retrier(tuning.deadline_seconds)
+
+        chained = bool(address.tail) or "::" in address.protocol
+        server = str(address) if chained else (address.protocol, address.path.partition("/")[0])
         try:
-            self._fs, root = fsspec.url_to_fs(url, **{"use_listings_cache": False, **options})
+            self._fs, root, self._retrier = shared((server, repr(options), tuning), connect)
         except (ImportError, ValueError, TypeError) as error:
             raise UsageError(
-                f"cannot use {redact(url)}: {redact(str(error))}; check the URL's protocol and the storage options"
+                f"cannot use {address.printable}: {redact(str(error))}; check the protocol and the storage options"
             ) from None
+        if not chained:
+            root = fsspec.core.strip_protocol(str(address))
         self._root = root.rstrip("/") + "/" if root else ""
-        self._retrier = Retrier(tuning.deadline_seconds)
 
     def get(self, key: str) -> bytes:
-        data = self._call(self._fs.cat_file, self._root + key)
+        data = self._call(self._fs.cat_file, self._path(key))
         count(size=len(data))
         return data
 
     def read_into(self, key: str, offset: int, buffers: Sequence[Buffer], size: int) -> None:
         def attempt() -> bytes:
-            data = self._fs.cat_file(self._root + key, start=offset, end=offset + size)
-            if len(data) == size:
+            try:
+                data = self._fs.cat_file(self._path(key), start=offset, end=offset + size)
+            except Exception as error:
+                if reply_of(error)[0] == 416:
+                    raise ShortObjectError from None
+                raise
+            if len(data) == size and not (offset and self._may_ignore_ranges):
                 return data
-            if self._fs.size(self._root + key) < offset + size:
+            total = self._fs.size(self._path(key))
+            if total is not None and total < offset + size:
                 raise ShortObjectError
-            raise ConnectionError(f"asked for {size} bytes and got {len(data)}")
+            if len(data) == total:
+                return data[offset : offset + size]
+            if len(data) != size:
+                raise ConnectionError(f"asked for {size} bytes and got {len(data)}")
+            self._may_ignore_ranges = False
+            return data
 
         fill(buffers, self._call(attempt))
         count(size=size)
 
     def put(self, key: str, data: bytes | Path, exclusive: bool) -> bool:
-        path = self._root + key
-        if exclusive and self.stat(key):
-            return False
+        path = self._path(key)
         mode = {"mode": "create"} if exclusive else {}
         # Object stores have no folders, and making one there can mean creating a bucket.
-        if not self._fs.async_impl:
+        if not self._fs.async_impl and "memory" not in self._fs.protocol:
             with contextlib.suppress(FileExistsError):
                 self._call(self._fs.makedirs, path.rpartition("/")[0], exist_ok=True)
         try:
@@ -70,9 +90,11 @@ class GenericBackend:
 
     def stat(self, key: str) -> ObjectInfo | None:
         try:
-            details = self._call(self._fs.info, self._root + key)
-        except FileNotFoundError:
-            return None
+            details = self._call(self._fs.info, self._path(key))
+        except Exception as error:
+            if classify(error) is Kind.ABSENT:
+                return None
+            raise
         return None if details["type"] == "directory" else _info(key, details)
 
     def children(self, prefix: str) -> list[str]:
@@ -84,25 +106,31 @@ class GenericBackend:
             if details["type"] == "directory":
                 yield from self.walk(key)
             else:
-                yield _info(key, details)
+                yield _info(key, self._details(key, details))
 
     def delete(self, keys: list[str]) -> None:
         for key in keys:
             with contextlib.suppress(FileNotFoundError):
-                self._call(self._fs.rm_file, self._root + key)
+                self._call(self._fs.rm_file, self._path(key))
 
     def download(self, key: str, file: BinaryIO) -> None:
         def attempt() -> None:
             file.seek(0)
             file.truncate()
-            with self._fs.open(self._root + key, "rb") as source:
+            with self._fs.open(self._path(key), "rb") as source:
                 shutil.copyfileobj(source, file, 8 << 20)
 
         self._call(attempt)
         count(size=file.tell())
 
+    def _path(self, key: str) -> str:
+        return self._root + key
+
+    def _details(self, key: str, listed: dict[str, Any]) -> dict[str, Any]:
+        return listed
+
     def _list(self, prefix: str) -> list[tuple[str, dict[str, Any]]]:
-        folder = self._root + prefix
+        folder = self._path(prefix)
         try:
             entries = self._call(self._fs.ls, folder, detail=True)
         except (FileNotFoundError, NotADirectoryError):

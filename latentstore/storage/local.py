@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import stat
@@ -156,11 +157,22 @@ def _link(temporary: Path, target: Path) -> bool:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
-        # exFAT and many FUSE mounts have no hard links: still whole, but no longer exclusive in a race.
+        return _rename_if_absent(temporary, target)
+    return True
+
+
+def _rename_if_absent(temporary: Path, target: Path) -> bool:
+    """For exFAT and FUSE mounts, which have no hard links. Exclusive as far as the mount's locks reach."""
+    folder = os.open(target.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
         if target.exists():
             return False
         os.replace(temporary, target)
-    return True
+        return True
+    finally:
+        fcntl.flock(folder, fcntl.LOCK_UN)
+        os.close(folder)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 from latentstore.errors import CorruptDataError, NotFoundError, UsageError
 from latentstore.storage import process
@@ -18,13 +19,20 @@ from latentstore.storage.local import LocalBackend, temporary_beside
 from latentstore.storage.options import parse_storage_options, split_options
 from latentstore.storage.redaction import redact
 from latentstore.storage.scatter import total_size
+from latentstore.storage.urls import Address, parse_url
+from latentstore.storage.web import WebBackend
 
 __all__ = ["Location", "ObjectInfo", "locate", "parse_storage_options", "redact"]
 
-_PROTOCOL = re.compile(r"(?:\w+::)*([A-Za-z][\w+.-]*)://")
 _BAD_KEY = re.compile(r"(?:\A|/)\.{0,2}(?:/|\Z)|\x00")
 _KEYS_PER_DELETE = 1000
 _READ_AHEAD_BYTES = 1 << 20
+# A change to one of these means another server or another account, so another client.
+_AWS_VARIABLES = (
+    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "AWS_PROFILE", "AWS_CA_BUNDLE"),
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    *("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
+)
 
 
 class Location:
@@ -39,9 +47,10 @@ class Location:
             raise UsageError(f"storage_options must be a dict, not {type(storage_options).__name__}")
         self.storage_options = dict(storage_options or {})
         self._tuning, self._options = split_options(self.storage_options)
-        self._protocol, self._address = _parse(url)
-        self.local_path = None if self._protocol else Path(self._address)
-        self.url = redact(self._address) if self._protocol else self._address
+        self._address: Address = parse_url(url)
+        self._spellings: dict[str, str] = {}
+        self.local_path = None if self._address.protocol else Path(self._address.path)
+        self.url = self._address.printable
         self._opened: tuple[int, Backend] | None = None
 
     def __repr__(self) -> str:
@@ -57,10 +66,7 @@ class Location:
 
     def url_of(self, key: str) -> str:
         """The URL or path of `key`, safe to print."""
-        if not key:
-            return self.url
-        first, chained, rest = self.url.partition("::") if self._is_archive else (self.url, "", "")
-        return f"{first.removesuffix('/') if not first.endswith('://') else first[:-1]}/{key}{chained}{rest}"
+        return self._address.child(key).printable if key else self.url
 
     def get(self, key: str) -> bytes:
         """The whole object, in one request."""
@@ -154,20 +160,27 @@ class Location:
             raise NotFoundError(f"{self.url_of(key)} does not exist")
         return io.BufferedReader(_RangeFile(self, key, info.size), _READ_AHEAD_BYTES)
 
-    @property
-    def _is_archive(self) -> bool:
-        return bool(self._protocol) and _chain_start(self._address) > 0
-
     def _backend(self) -> Backend:
         if self._opened is None or self._opened[0] != os.getpid():
             self._opened = os.getpid(), self._connect()
         return self._opened[1]
 
     def _connect(self) -> Backend:
-        if not self._protocol:
-            return LocalBackend(self._address)
-        identity = (self._address, repr(sorted(self._options.items())), self._tuning)
-        return process.shared(identity, lambda: GenericBackend(self._address, self._options, self._tuning))
+        address, options, tuning = self._address, self._options, self._tuning
+        if not address.protocol:
+            return LocalBackend(address.path)
+        if address.is_web:
+            return WebBackend(str(address), options, tuning, self._spellings)
+        if address.protocol not in ("s3", "s3a"):
+            return GenericBackend(address, options, tuning)
+
+        # Importing s3fs takes longer than all the rest of a short command.
+        from latentstore.storage.s3.bucket import S3Backend
+        from latentstore.storage.s3.client import Client
+
+        identity = ("s3", repr(sorted(options.items())), tuning, *map(os.environ.get, _AWS_VARIABLES))
+        bucket, _, prefix = address.path.partition("/")
+        return S3Backend(process.shared(identity, lambda: Client(options, tuning)), bucket, prefix)
 
     @contextlib.contextmanager
     def _explained(self, action: str, key: str) -> Iterator[None]:
@@ -179,12 +192,14 @@ class Location:
 
 def locate(url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> tuple[Location, str]:
     """Split the URL or path of one file into its folder and its name."""
-    protocol, address = _parse(url)
-    end = (_chain_start(address) if protocol else 0) or len(address)
-    folder, _, name = address[:end].rpartition("/")
-    if protocol and folder.endswith(":/"):
-        folder += "/"
-    return Location((folder or "/") + address[end:], storage_options), name
+    address = parse_url(url)
+    folder, spelling = address.split()
+    if not spelling or (address.is_web and not folder.path):
+        raise UsageError(f"{address.printable} names no file; give the whole path or URL of one")
+    location = Location(str(folder), storage_options)
+    name = unquote(spelling) if address.is_web else spelling
+    location._spellings[name] = spelling
+    return location, name
 
 
 class _RangeFile(io.RawIOBase):
@@ -213,26 +228,6 @@ class _RangeFile(io.RawIOBase):
 
     def readall(self) -> bytes:
         return self.read(max(0, self._size - self._position)) or b""
-
-
-def _parse(url: str | os.PathLike[str]) -> tuple[str, str]:
-    """The protocol ("" for a local path) and the address, absolute and with no slash at its end."""
-    text = os.fspath(url) if isinstance(url, str | os.PathLike) else None
-    if not text or not isinstance(text, str):
-        raise UsageError(f"{url!r} is not a path or URL; give a folder, or a URL such as s3://bucket/prefix")
-    match = _PROTOCOL.match(text)
-    if match and match[0].lower() not in ("file://", "local://"):
-        rest = text[match.end() :]
-        return match[0][:-3].lower(), match[0].lower() + (rest if "?" in rest else rest.rstrip("/"))
-    if re.match(r"(s3|gs|https?):/", text):
-        raise UsageError(f"{redact(text.replace(':/', '://', 1))} has lost a slash; pass URLs as str, not as Path")
-    return "", os.path.abspath(os.path.expanduser(text[match.end() :] if match else text))
-
-
-def _chain_start(address: str) -> int:
-    """Where the outer URL starts in a chain such as zip://folder::s3://bucket/file.zip, or 0."""
-    match = re.compile(r"::(?:\w+::)*\w+://").search(address, address.index("://"))
-    return match.start() if match else 0
 
 
 def _checked(key: str) -> str:

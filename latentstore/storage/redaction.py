@@ -3,7 +3,7 @@
 import re
 
 # Secret keys pasted into a URL often hold "/", so a password runs to the "@"; a port number is not a password.
-_USER = re.compile(r"(?<=://)(?:[^\s/]*@|[^\s/:@\[]+:(?!\d*/)[^\s@]*@)")
+_USER = re.compile(r"(?<=://)[^\s/:@\[]*:(?!:|\d*/)(?:[^\s/]*|[^\s@]*)@|(?:(?<=http://)|(?<=https://))[^\s/]*@")
 _HTTP_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"<>]*[^\s'\"<>:;,.)]", re.IGNORECASE)
 _SIGNED_QUERY = re.compile(
     r"\?(?:[^\s'\"<>]*&)?[\w-]*(?:signature|sig|token|credential|secret|password|key|keyid)="

@@ -19,6 +19,8 @@ _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 5.0
 # An endpoint that has never answered is more likely a typing mistake than an outage.
 _NEVER_REACHED_SECONDS = 3.0
+# Likewise credentials that have never worked: nothing is about to renew them.
+_NEVER_ACCEPTED_ATTEMPTS = 8
 
 
 class Retrier:
@@ -27,25 +29,28 @@ class Retrier:
     def __init__(self, deadline_seconds: float, renew: Callable[[], None] = lambda: None) -> None:
         self._deadline_seconds = deadline_seconds
         self._renew = renew
-        self.reached = False
+        self._reached = False
+        self._accepted = False
 
     def run(self, attempt: Callable[..., T], *arguments: Any) -> T:
         """`attempt(*arguments)`, repeated until it succeeds, fails for good, or the deadline passes."""
         began = time.monotonic()
         ceiling = _FIRST_PAUSE_SECONDS
+        expiries = 0
         while True:
             try:
                 result = attempt(*arguments)
             except Exception as error:
                 kind = classify(error)
                 if kind is not Kind.UNREACHABLE and (kind is not Kind.PERMANENT or reply_of(error)[0]):
-                    self.reached = True
+                    self._reached = True
                 left = self._patience(kind) - (time.monotonic() - began)
-                if left <= 0:
+                expiries += kind is Kind.EXPIRED
+                if left <= 0 or (expiries >= _NEVER_ACCEPTED_ATTEMPTS and not self._accepted):
                     raise
                 _log.debug("retrying after %s %s", type(error).__name__, reply_of(error))
             else:
-                self.reached = True
+                self._reached = self._accepted = True
                 return result
             count(retries=1)
             time.sleep(min(left, ceiling * _jitter.uniform(0.25, 1)))
@@ -56,6 +61,6 @@ class Retrier:
     def _patience(self, kind: Kind) -> float:
         if kind in (Kind.ABSENT, Kind.PERMANENT):
             return 0
-        if kind is Kind.UNREACHABLE and not self.reached:
+        if kind is Kind.UNREACHABLE and not self._reached:
             return min(self._deadline_seconds, _NEVER_REACHED_SECONDS)
         return self._deadline_seconds

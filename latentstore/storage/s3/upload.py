@@ -1,0 +1,80 @@
+"""Writing one object, in parts when it is large."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from latentstore.storage.failures import reply_of
+from latentstore.storage.s3.client import Client
+
+PART_BYTES = 16 << 20
+_PARTS_AT_ONCE = 4
+_MOST_PARTS = 10_000
+_MARK = "latentstore-upload"
+
+
+def upload(client: Client, target: dict[str, str], data: bytes | Path, exclusive: bool) -> bool:
+    """Write `data` to `target` (its Bucket and Key). False if `exclusive` and the object exists."""
+    if not isinstance(data, Path):
+        view = memoryview(data)
+        return _upload(client, target, view.nbytes, lambda at, size: bytes(view[at : at + size]), exclusive)
+    with data.open("rb") as file:
+        total = os.fstat(file.fileno()).st_size
+        return _upload(client, target, total, lambda at, size: os.pread(file.fileno(), size, at), exclusive)
+
+
+def _upload(
+    client: Client, target: dict[str, str], total: int, read: Callable[[int, int], bytes], exclusive: bool
+) -> bool:
+    if total <= PART_BYTES:
+        return _finish(client, "put_object", exclusive, **target, Body=read(0, total))
+    # Equal parts, because R2 accepts no others.
+    part_bytes = max(PART_BYTES, -(-total // _MOST_PARTS))
+    mark = uuid.uuid4().hex
+    metadata = (client.options.get("s3_additional_kwargs") or {}).get("Metadata", {}) | {_MARK: mark}
+    pending = target | {"UploadId": client.call("create_multipart_upload", **target, Metadata=metadata)["UploadId"]}
+
+    def send(number: int) -> dict[str, Any]:
+        reply = client.call(
+            "upload_part", **pending, PartNumber=number, Body=read((number - 1) * part_bytes, part_bytes)
+        )
+        sums = {name: value for name, value in reply.items() if name.startswith("Checksum")}
+        return {"PartNumber": number, "ETag": reply["ETag"], **sums}
+
+    written = False
+    try:
+        with ThreadPoolExecutor(_PARTS_AT_ONCE) as threads:
+            parts = list(threads.map(send, range(1, -(-total // part_bytes) + 1)))
+        written = _finish(client, "complete_multipart_upload", exclusive, **pending, MultipartUpload={"Parts": parts})
+    except Exception as error:
+        if reply_of(error)[1] != "NoSuchUpload":
+            raise
+        # An attempt whose reply was lost may have completed the upload.
+        written = mark in client.call("head_object", **target).get("Metadata", {}).values()
+        if not written:
+            raise
+    finally:
+        if not written:
+            with contextlib.suppress(Exception):  # Parts left behind are invisible, and billed.
+                client.call_once("abort_multipart_upload", **pending)
+    return written
+
+
+def _finish(client: Client, method: str, exclusive: bool, **parameters: Any) -> bool:
+    if exclusive:
+        try:
+            client.call(method, **parameters, IfNoneMatch="*")
+            return True
+        except Exception as error:
+            status, code = reply_of(error)
+            if status == 412 or code == "PreconditionFailed":
+                return False
+            # A server that declines conditions is treated like one that ignores them, which a probe can detect.
+            if status != 501:
+                raise
+    client.call(method, **parameters)
+    return True
