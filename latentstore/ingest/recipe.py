@@ -11,7 +11,16 @@ from fractions import Fraction
 from importlib import resources
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, SerializeAsAny, StrictBool, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    SerializeAsAny,
+    StrictBool,
+    model_validator,
+)
 
 from latentstore.encoders.settings import Count
 from latentstore.errors import NotFoundError, UsageError
@@ -36,6 +45,7 @@ from latentstore.ingest.sources import paths
 from latentstore.ingest.sources.failures import without_secrets
 from latentstore.ingest.sources.text import decode_text
 from latentstore.storage.location import locate, redact
+from latentstore.store.names import check_stream_name
 from latentstore.timeline import exact_rate
 
 __all__ = [
@@ -57,7 +67,6 @@ BUILT_IN = ("omniavatar", "raw", "small", "wan21")
 MAX_RECIPE_BYTES = 2**20
 MAX_FPS = 1000
 
-_STREAM_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
 _SECRET_KEY = re.compile(r"(?:.*[_-])?(?:token|secret|password|credentials?|(?:api|access|secret)[_-]?key)", re.I)
 
 Sizes = tuple[tuple[int, int], ...]
@@ -99,7 +108,7 @@ class Recipe(BaseModel):
     min_frames: Count | None = None
     pad: Literal["repeat", "pingpong"] = "repeat"
     pad_to_audio: StrictBool = False
-    mask: str | None = None
+    mask: Annotated[str, Field(min_length=1)] | None = None
     streams: dict[str, SerializeAsAny[StreamRecipe]]
 
     @property
@@ -197,8 +206,7 @@ def _build(table: Table, overrides: Sequence[str], shown: str) -> Recipe:
 
 def _stream(name: str, streams: Table) -> StreamRecipe:
     table, where = streams[name], f"streams.{name}"
-    if not _STREAM_NAME.fullmatch(name):
-        raise UsageError(f"{name!r} cannot name a stream; use a letter, then letters, digits, '_', '.' or '-'")
+    check_stream_name(name)
     if not isinstance(table, dict):
         raise UsageError(f"{where} is not a table; write [{where}] with its keys below, or remove it with {where}=none")
     if "kind" not in table:

@@ -17,7 +17,11 @@ M = TypeVar("M", bound=BaseModel)
 def suggest(word: object, choices: Iterable[str]) -> str:
     """`did you mean 'x'?` if one of `choices` is close, else the list of them."""
     known = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(str(word).lower()[:100], known, 1)
+    typed = str(word).lower()[:100]
+    # Swapped letters are the commonest slip, and difflib ranks them low: for "modle" it prefers "mode" to "model".
+    close = [choice for choice in known if sorted(choice) == sorted(typed)] or difflib.get_close_matches(
+        typed, known, 1
+    )
     return f"did you mean {known[close[0]]!r}?" if close else f"use one of {', '.join(known.values())}"
 
 

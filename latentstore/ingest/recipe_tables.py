@@ -33,6 +33,8 @@ def parse_toml(text: str) -> Table:
         advice = "put text in straight quotes, and write each key once, as key = value"
         if "\\" in line:
             advice = "put a path with backslashes in single quotes"
+        elif "\u00a0" in line:
+            advice = "replace the line's no-break spaces with plain ones"
         raise UsageError(f"not valid TOML: {error}; {advice}") from None
     level: list[Any] = [table]
     for _ in range(MAX_NESTING):

@@ -55,6 +55,12 @@ def typed_rows(table: DelimitedTable, stays_text: Callable[[str], bool], notes: 
         yield Row(row.origin, row.values, row.problem, decimal_comma=marks == {"comma"})
 
 
+def plain_number(cell: str) -> str | None:
+    """A number as Python spells it, or None for other text. `1,234` is taken as 1.234."""
+    form = _form(cell)
+    return _plain(cell, "," if form.startswith("comma") else ".") if form in _NUMERIC else None
+
+
 def _form(cell: str) -> str:
     if match := _NUMBER.fullmatch(cell):
         form = list(_FORMS)[(match.lastindex or 1) - 1]
@@ -103,7 +109,7 @@ def _reader(
         return None
     if separator == "," and "comma" in kinds:
         notes.append(f"column {name!r} was read as numbers with a decimal comma, such as {forms['comma']}")
-    return lambda cell: float(_plain(cell, "," if _form(cell).startswith("comma") else "."))
+    return lambda cell: float(plain_number(cell) or cell)
 
 
 def _plain(cell: str, decimal_mark: str) -> str:

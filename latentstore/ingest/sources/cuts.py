@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 from latentstore.errors import UsageError
+from latentstore.ingest.sources.cell_types import plain_number
 
 Crop = tuple[int, int, int, int]
 
@@ -17,12 +19,12 @@ _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):([0-5]?\d(?:\.\d{1,18})?)")
 
 def parse_seconds(value: Any, column: str, decimal_comma: bool = False) -> Fraction:
     """Exact seconds from `1.5`, `1,5`, `3/2` or `0:00:01.5`. `1,500` is refused unless `decimal_comma` settles it."""
-    text = str(value).strip()
+    text = unicodedata.normalize("NFKC", str(value).replace("\u00a0", "").replace("\u202f", "")).strip()
     if not decimal_comma and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise UsageError(
             f"{column} = {text!r} could be {text.replace(',', '.')} or {text.replace(',', '')}; write one of those"
         )
-    text = text.replace(",", ".")
+    text = plain_number(text) or text.replace(",", ".")
     if _SECONDS.fullmatch(text):
         return Fraction(text)
     if clock := _CLOCK.fullmatch(text):

@@ -41,7 +41,7 @@ class DelimitedTable:
                 column_name(a) == b for a, b in itertools.zip_longest(cells, header, fillvalue="")
             ):
                 continue
-            if cells[0].startswith("# " if width == 1 else "#") and (cells[0][1:2] == " " or not any(cells[1:])):
+            if _is_comment(cells, width):
                 _count(comments, origin)
                 continue
             if len(cells) < width:
@@ -136,6 +136,13 @@ def _quotes_are_sound(table: DelimitedTable) -> bool:
     except _QuoteError:
         return False
     return True
+
+
+def _is_comment(cells: list[str], width: int) -> bool:
+    """A row that fills the table is data, since an id or a caption may begin with "#"."""
+    if width > 1 and not any(cells[1:]):
+        return cells[0].startswith("#")
+    return cells[0].startswith("# ") and (width == 1 or len(cells) != width)
 
 
 def _count(firsts: Counter[str], origin: str) -> None:

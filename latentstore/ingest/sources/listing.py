@@ -16,11 +16,14 @@ def is_hidden(key: str) -> bool:
     return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in key.split("/"))
 
 
-def split_glob(url: str) -> tuple[str, list[str]]:
+def split_glob(url: str, is_folder: Callable[[str], bool]) -> tuple[str, list[str]]:
     """The folder above the first wildcard, and the pattern's parts below it: none if `url` has no wildcard."""
     parts = url.split("/")
-    first = next((index for index, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
-    return "/".join(parts[:first]) or "/", parts[first:]
+    for index, part in enumerate(parts):
+        # A folder may really be called "clips [2024]".
+        if "*" in part or (_WILDCARD.search(part) and not is_folder("/".join(parts[: index + 1]))):
+            return "/".join(parts[:index]) or "/", parts[index:]
+    return url, []
 
 
 def glob_matches(pattern: Sequence[str], key: str) -> bool:

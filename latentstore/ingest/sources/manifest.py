@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from latentstore.errors import UsageError
 from latentstore.ingest.sources import paths
+from latentstore.ingest.sources.cell_types import MISSING_MARKERS
 from latentstore.ingest.sources.cuts import format_seconds, parse_crop, parse_seconds
 from latentstore.ingest.sources.failures import FAILURE_KEY, without_secrets
 from latentstore.ingest.sources.item import ROLES, Input, Item
@@ -129,7 +130,11 @@ def _row_item(row: Row, headers: Mapping[str, str], folder: str) -> Item:
             meta[key] = value
         elif not _is_blank(value) and by_header.setdefault(header, value) != value:
             problems.append(f"two columns are named {header!r}, apart from case and spaces; keep one")
-    values = {role: by_header[header] for role, header in headers.items() if header in by_header}
+    values = {
+        role: by_header[header]
+        for role, header in headers.items()
+        if header in by_header and (role in ("id", "caption") or not _is_marker(by_header[header]))
+    }
     fields: dict[str, Any] = {"id": ""}
     inputs = {}
     for role, value in values.items():
@@ -194,6 +199,10 @@ def _is_audio(url: str) -> bool:
 
 def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip()) or value != value
+
+
+def _is_marker(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() in MISSING_MARKERS
 
 
 def _path(value: Any, role: str) -> str:

@@ -43,6 +43,10 @@ def _items(url: str, options: Options, columns: Mapping[str, str], notes: list[s
     if paths.is_web(url):
         # Many servers refuse HEAD and none promises a listing; a signed URL is good for one request's path only.
         name, info = redact(url).rpartition("/")[2], None
+        if is_bucket or not name:
+            raise UsageError(
+                f"{shown} is a web folder, which cannot be listed; give a file's URL, or a manifest of them"
+            )
     else:
         info = None if is_bucket or not name or url.endswith("/") else location.stat(name)
     if not paths.is_web(url) and info is None:
@@ -74,10 +78,8 @@ def _file_items(url: str, location: Location, name: str, info: ObjectInfo | None
 def _listed_items(
     url: str, shown: str, options: Options, columns: Mapping[str, str], notes: list[str]
 ) -> Iterator[Item]:
-    folder, pattern = split_glob(url.rstrip("/") if not url.endswith("://") else url)
-    # A folder may really be called "clips [2024]".
-    if not pattern or ("*" not in url and Location(url, options).children()):
-        folder, pattern = url, []
+    trimmed = url if url.endswith("://") else url.rstrip("/") or "/"
+    folder, pattern = split_glob(trimmed, lambda path: bool(Location(path, options).children()))
     location = Location(folder, options)
     tables: list[str] = []
     found_files = found_clips = False

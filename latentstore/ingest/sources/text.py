@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import codecs
 import io
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
 from latentstore.errors import UsageError
+from latentstore.ingest.sources.code_pages import guess_code_page
 
 MAX_LINE_CHARS = 16 * 2**20
 
@@ -21,13 +21,6 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_CODE_PAGES = (*(f"cp{page}" for page in range(1250, 1259)), "cp874", "cp932", "gb18030", "cp949", "cp950")
-_WESTERN_LETTERS = "À-ÖØ-öø-ÿŒœŠšŽžŸ"
-# What other code pages look like when read as Western: long runs of accents, or symbols inside words.
-_NOT_WESTERN = re.compile(
-    rf"[{_WESTERN_LETTERS}]{{4}}|[^\x00-\x7f\xa0]{{5}}|[ƒˆ˜¤¦¨¬¯¸†‡]|[¢£¥§±²³¹¼½¾¶‚‰][A-Za-z{_WESTERN_LETTERS}]"
-    rf"|[a-z]¹|[a-z]¿[a-z]|(?<![A-Za-z{_WESTERN_LETTERS}])[{_WESTERN_LETTERS}]{{3}}(?![A-Za-z])"
 )
 
 
@@ -73,7 +66,7 @@ def open_text(file: IO[bytes], name: str, notes: list[str] | None = None) -> Tex
     bad_line = _first_undecodable_line(file, encoding)
     if bad_line is None:
         return TextFile(file, name, encoding, guessed=False)
-    page = None if declared else _code_page(_non_ascii_sample(file))
+    page = None if declared else guess_code_page(_non_ascii_sample(file))
     if page is None or _first_undecodable_line(file, page) is not None:
         raise UsageError(
             f"{name}, line {bad_line}: the text is not valid {encoding.upper()}, and no other encoding clearly fits "
@@ -122,26 +115,3 @@ def _non_ascii_sample(file: IO[bytes]) -> list[bytes]:
             lines.append(line)
             size += len(line)
     return lines
-
-
-def _code_page(lines: list[bytes]) -> str | None:
-    if sum(_decoded(line, "utf-8") is not None for line in lines) * 4 >= len(lines):
-        return None  # UTF-8 with damaged lines: a code page would garble the good ones.
-    sample = b"".join(lines)
-    western = _decoded(sample, "cp1252")
-    if western is not None and len(_NOT_WESTERN.findall(western)) * 20 <= len(lines):
-        return "cp1252"
-
-    import charset_normalizer
-
-    # Paths and numbers drown the few words that the detector goes by.
-    words = b" ".join(word for word in re.split(rb"[\x00-\x2f:;]+", sample) if not word.isascii())
-    best = charset_normalizer.from_bytes(words, cp_isolation=list(_CODE_PAGES), enable_fallback=False).best()
-    return best.encoding if best is not None and best.coherence > 0 else None
-
-
-def _decoded(data: bytes, encoding: str) -> str | None:
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        return None
