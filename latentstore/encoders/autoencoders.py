@@ -123,6 +123,7 @@ def _statistics(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _load_original_wan(name: str, path: Path) -> Any:
     """Wan 2.1 from its authors' file. Their architecture and statistics are the defaults of the diffusers class."""
+    state: Any
     if path.suffix == ".safetensors":
         from safetensors.torch import load_file
 

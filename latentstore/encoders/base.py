@@ -44,21 +44,24 @@ class Run(Protocol):
         """The stream's timing, once the run has finished."""
 
 
-class _Described(Protocol):
+class _Common(Protocol):
     def provenance(self) -> dict[str, Any]:
         """Everything that decides the values, and no path, device, batch size or library version."""
 
     def estimate_bytes(self, num_frames: int, fps: Fraction, size: tuple[int, int]) -> int:
         """The stream's bytes before compression, for frames of `size` = (height, width); 0 if unknown."""
 
+    def load(self) -> None:
+        """Load the model now, not on first need. A `ModelError` from here would fail every clip."""
 
-class TakesFrames(_Described, Protocol):
+
+class TakesFrames(_Common, Protocol):
     takes: Literal["frames"]
 
     def start(self, fps: Fraction) -> Run: ...
 
 
-class TakesAudio(_Described, Protocol):
+class TakesAudio(_Common, Protocol):
     takes: Literal["audio"]
     rate: int
     timing: Timing
@@ -67,7 +70,7 @@ class TakesAudio(_Described, Protocol):
         """Blocks of rows, `num_frames` in all. `wave` is cut to the clip's span but not padded to it."""
 
 
-class TakesText(_Described, Protocol):
+class TakesText(_Common, Protocol):
     takes: Literal["text"]
 
     def encode(self, prompt: str) -> tuple[np.ndarray, int]:

@@ -8,6 +8,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -83,18 +84,27 @@ class _Adapter:
             0 if self._user.row_shape is None else num_frames * math.prod(self._user.row_shape) * self._dtype.itemsize
         )
 
-    def _call(self, rows: int | None, *arguments: Any) -> np.ndarray:
+    @contextmanager
+    def _users_code(self) -> Iterator[None]:
         with self._lock:
             try:
-                if not self._loaded and type(self._user).load is not _UserEncoder.load:
-                    self._user.load(resolve_device(self._device))
-                self._loaded = True
-                with model_time:
-                    values = self._to_numpy(self._user.encode(*arguments))
+                yield
             except LatentStoreError:
                 raise
             except Exception as error:
                 raise ModelError(f"kind {self._kind!r} failed: {type(error).__name__}: {error}") from error
+
+    def load(self) -> None:
+        with self._users_code():
+            # Resolving a device imports torch, which a class with nothing to load should not pay for.
+            if not self._loaded and type(self._user).load is not _UserEncoder.load:
+                self._user.load(resolve_device(self._device))
+            self._loaded = True
+
+    def _call(self, rows: int | None, *arguments: Any) -> np.ndarray:
+        self.load()
+        with self._users_code(), model_time:
+            values = self._to_numpy(self._user.encode(*arguments))
         if not values.ndim or (rows is not None and len(values) != rows):
             wanted = "[tokens, ...]" if rows is None else f"one row per frame, [{rows}, ...]"
             raise ModelError(f"kind {self._kind!r}: encode returned shape {list(values.shape)}; return {wanted}")

@@ -11,7 +11,7 @@ import numpy as np
 
 from latentstore.encoders.base import as_stored, numpy_dtype
 from latentstore.encoders.checkpoints import TEXT, Checkpoint, locate
-from latentstore.encoders.runtime import load_pretrained, quiet, shared_model, unloadable
+from latentstore.encoders.runtime import Model, load_pretrained, quiet, shared_model, unloadable
 from latentstore.encoders.settings import TextSettings
 from latentstore.errors import ModelError
 
@@ -63,7 +63,7 @@ class T5Encoder:
 
     def encode(self, prompt: str) -> tuple[np.ndarray, int]:
         """`[max_tokens, D]` and the number of tokens, end token included; a cut prompt keeps its end token."""
-        model = shared_model(self._checkpoint.identity()["weights"], self._checkpoint.name, self.device, self._load)
+        model = self._model()
         import torch
 
         text = clean_prompt(prompt)
@@ -74,6 +74,12 @@ class T5Encoder:
             states = module(input_ids=ids, return_dict=True).last_hidden_state[0].cpu().numpy()
         padded = np.pad(states, ((0, self.settings.max_tokens - len(states)), (0, 0)))
         return as_stored(padded, self.settings.dtype), len(states)
+
+    def load(self) -> None:
+        self._model()
+
+    def _model(self) -> Model:
+        return shared_model(self._checkpoint.identity()["weights"], self._checkpoint.name, self.device, self._load)
 
     def _load(self, device: str) -> tuple[Any, Any]:
         checkpoint = self._checkpoint

@@ -127,6 +127,9 @@ class VaeEncoder:
         values = geometry.channels * (size[0] // geometry.scale) * (size[1] // geometry.scale)
         return rows * values * numpy_dtype(settings.dtype).itemsize
 
+    def load(self) -> None:
+        self._autoencoder()
+
     def start(self, fps: Fraction) -> Run:
         settings, geometry = self.settings, self.geometry
         if self._mode == "segments":

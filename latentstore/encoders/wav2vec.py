@@ -13,7 +13,7 @@ import numpy as np
 
 from latentstore.encoders.base import Wave, as_stored, numpy_dtype
 from latentstore.encoders.checkpoints import WAV2VEC, Checkpoint, locate
-from latentstore.encoders.runtime import load_pretrained, shared_model
+from latentstore.encoders.runtime import Model, load_pretrained, shared_model
 from latentstore.encoders.settings import Wav2VecSettings
 from latentstore.errors import MediaError, ModelError
 from latentstore.timeline import PerFrame, Timing
@@ -99,12 +99,18 @@ class Wav2VecEncoder:
                 samples[: heard - first] = (np.asarray(wave[first : min(stop, heard)], np.float64) - mean) / spread
             yield as_stored(self._embed(samples, span), self.settings.dtype)
 
+    def load(self) -> None:
+        self._model()
+
+    def _model(self) -> Model:
+        return shared_model(self._checkpoint.identity()["weights"], self._checkpoint.name, self.device, self._load)
+
     def _load(self, device: str) -> Any:
         folder, own = self._checkpoint.download().parent, ("encoder.", "feature_", "wav2vec2.encoder.")
         return load_pretrained("transformers", "Wav2Vec2Model", self._checkpoint.name, folder, own).to(device)
 
     def _embed(self, samples: np.ndarray, span: _Span) -> np.ndarray:
-        model = shared_model(self._checkpoint.identity()["weights"], self._checkpoint.name, self.device, self._load)
+        model = self._model()
         import torch
         from torch.nn.functional import interpolate, pad
 

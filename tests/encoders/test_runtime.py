@@ -3,7 +3,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -44,13 +43,8 @@ def test_weights_are_never_made_up(kind, fault, vae_folder, wav2vec_folder, tmp_
     if fault == "cut short":
         path.write_bytes(path.read_bytes()[:-100])
     encoder = make_encoder(kind, {"model": str(tmp_path)}, "cpu")
-    work = {
-        "vae": lambda: encoder.encode_window(noise(1)),
-        "wav2vec": lambda: next(encoder.encode(np.ones(640, np.float32), 1, 25)),
-        "text": lambda: encoder.encode("a"),
-    }
     with pytest.raises(ModelError, match="cannot be loaded" if fault == "cut short" else f"weights are .*{fault}"):
-        work[kind]()
+        encoder.load()
     assert capfd.readouterr() == ("", "")
 
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -40,6 +41,12 @@ def test_sharded_umt5_in_a_diffusers_repository_matches_too(named, umt5_folder):
     tokenizer = AutoTokenizer.from_pretrained(umt5_folder / "tokenizer")
     model = UMT5EncoderModel.from_pretrained(umt5_folder / "text_encoder")
     check_against_padded_forward(text(umt5_folder / named), tokenizer, model, "A man speaks.")
+
+
+def test_a_config_that_unties_the_embeddings_still_uses_the_shared_ones(umt5_folder, tmp_path):
+    config = shutil.copytree(umt5_folder, tmp_path / "copy") / "text_encoder/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": False}))
+    np.testing.assert_equal(text(tmp_path / "copy").encode("abc"), text(umt5_folder).encode("abc"))
 
 
 def test_a_sentencepiece_model_serves_as_the_tokenizer(tmp_path):

@@ -81,6 +81,8 @@ def test_a_streamed_pass_matches_one_encode_of_the_whole_clip(family, vae_folder
     assert timing == Causal(stride, 2)
     close(parts[MAIN], stock(family).encode(frames[: 4 * stride + 1]))
     close(parts["phase1"], stock(family).encode(frames[hop:][: 1 + (len(frames) - hop - 1) // stride * stride]))
+    # The comparison has teeth: forgetting the history moves a latent by far more than the tolerance.
+    assert np.abs(parts[MAIN][2] - stock(family).encode(frames[stride : 2 * stride + 1])[1]).max() > 2e-3
     close(parts[HEADS], np.concatenate([stock(family).encode(frame[None]) for frame in frames[::hop]]))
     assert sum(part.nbytes for part in parts.values()) == encoder.estimate_bytes(len(frames), FPS, frames.shape[1:3])
 
