@@ -1,0 +1,24 @@
+"""Reading local video, sound and mask files: in order, once, in bounded memory. The rules are in docs/media.md."""
+
+from latentstore.media.audio import Waveform, read_audio
+from latentstore.media.container import Probe, probe
+from latentstore.media.geometry import Cut, Framing
+from latentstore.media.lips import open_lip_masks
+from latentstore.media.padding import padded
+from latentstore.media.sides import Side, open_side
+from latentstore.media.video import Video, open_video
+
+__all__ = [
+    "Cut",
+    "Framing",
+    "Probe",
+    "Side",
+    "Video",
+    "Waveform",
+    "open_lip_masks",
+    "open_side",
+    "open_video",
+    "padded",
+    "probe",
+    "read_audio",
+]

@@ -1,0 +1,123 @@
+"""Masks, labels and control videos, with the same frames, crop and scale as their clip."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Self
+
+import numpy as np
+
+from latentstore.errors import MediaError, UsageError
+from latentstore.media.alignment import TOLERANCE_FRAMES, align
+from latentstore.media.container import FilePath, damaged
+from latentstore.media.geometry import Size
+from latentstore.media.side_files import Mode, SideFile, open_side_file
+from latentstore.media.video import Video
+
+
+class Side:
+    """Frames to go with a clip's, read in order.
+
+    `static` is the one picture of a still file, else None. `num_frames` is how many of the clip's frames the side
+    covers; None if it is static. `notes` holds things to tell the user.
+    """
+
+    def __init__(
+        self, file: SideFile, video: Video, frames: Generator[np.ndarray, None, None], num_frames: int | None
+    ) -> None:
+        self.name, self.notes, self.num_frames = file.name, file.notes, num_frames
+        self._video, self._frames, self._taken = video, frames, 0
+        self._next = next(frames)
+        self.static: np.ndarray | None = np.ascontiguousarray(self._next) if num_frames is None else None
+
+    def take(self, count: int) -> np.ndarray:
+        """The next `count` frames: `[count, H, W, 3]` for "rgb", else `[count, H, W]`. The last one is held."""
+        batch = np.empty((count, *self._next.shape), self._next.dtype)
+        for frame in batch:
+            frame[...] = self._next
+            self._next = next(self._frames, self._next)
+        self._taken += count
+        return batch
+
+    def finish(self) -> None:
+        """Close the side; raise `MediaError` if its length and the count taken differ by more than one frame."""
+        self.close()
+        if self.num_frames is not None and abs(self._taken - self.num_frames) > TOLERANCE_FRAMES:
+            raise MediaError(
+                f"{self.name}: it covers {self.num_frames} frames, but {self._video.name} gave {self._taken}; "
+                "make the two from the same frames"
+            )
+
+    def close(self) -> None:
+        self._frames.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def open_side(path: FilePath, video: Video, mode: Mode, *, size: Size | None = None, name: str | None = None) -> Side:
+    """Open a video, image, npy or npz that goes with `video`. Lengths that disagree raise `MediaError` here already.
+
+    "rgb" gives uint8 pictures. "mask" gives uint8 0 or 1: the grey is resized linearly, then cut at a half. "labels"
+    gives the stored uint8 or uint16 values, resized by nearest neighbour. `size` replaces the clip's `(height, width)`,
+    as for a mask at the latents' size, which is then made from the grey and not from the mask at the clip's size.
+    """
+    if mode not in ("rgb", "mask", "labels"):
+        raise UsageError(f"mode = {mode!r} is unknown; use one of rgb, mask, labels")
+    file = open_side_file(path, mode, name or os.fspath(path))
+    rows = np.zeros(1, np.int64) if file.still else align(file, video)
+    placement = video.placement.at_size(size or video.size)
+    full = np.float32(_full_scale(file) if mode == "mask" else 1)
+
+    def frame(picture: np.ndarray) -> np.ndarray:
+        if mode == "mask":
+            return (placement.apply(picture.astype(np.float32) / full, "linear") > 0.5).astype(np.uint8)
+        return placement.apply(picture, "nearest" if mode == "labels" else video.framing.interpolation)
+
+    if not file.still or video.framing.fit != "stretch":
+        note_other_shape(file, video)
+    return Side(file, video, _pick(file, rows, frame), None if file.still else len(rows))
+
+
+def note_other_shape(file: SideFile, video: Video) -> None:
+    (height, width), (rows, columns) = file.size, video.source_size
+    if abs(width * rows / (height * columns) - 1) > 0.05:
+        file.notes.append(f"{file.name}: at {width}x{height} it is stretched over its {columns}x{rows} video")
+
+
+def _pick(
+    file: SideFile, rows: np.ndarray, frame: Callable[[np.ndarray], np.ndarray]
+) -> Generator[np.ndarray, None, None]:
+    at = int(rows[0]) - 1
+    with closing(file.pictures(at + 1)) as pictures:
+        for row in rows:
+            while at < row:
+                picture, at = next(pictures, None), at + 1
+                if picture is None:
+                    raise damaged(file.name, f"only {at} of its {len(file)} frames decode")
+                if at == row:
+                    framed = frame(picture)
+            yield framed
+
+
+def _full_scale(file: SideFile) -> float:
+    """The value that means 1 in a mask. It is decided for the whole file, since many frames are empty."""
+    peak = 0.0
+    with closing(file.pictures()) as pictures:
+        for picture in pictures:
+            peak = max(peak, float(picture.max()))
+            if peak > 127:
+                return 255 if peak < 256 else 65535
+    if peak >= 2:
+        raise MediaError(
+            f"{file.name}: its values reach {peak:g}, so it is neither a 0/1 nor a 0/255 mask; "
+            "save it as one of those, or give it as labels"
+        )
+    if not peak:
+        file.notes.append(f"{file.name}: the mask is 0 everywhere")
+    return 1
