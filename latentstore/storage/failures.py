@@ -68,6 +68,8 @@ def reply_of(error: BaseException) -> tuple[int, str]:
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response["Error"].get("Code") or ""
         if isinstance(link, ReplyError):
             return link.status, link.code
+        if type(link).__module__ == "aiohttp.http_exceptions":
+            continue  # aiohttp's parser labels a cut body "400", though no server said so.
         for name in ("status", "status_code", "code"):
             if isinstance(status := getattr(link, name, None), int) and 300 <= status < 600:
                 return status, ""

@@ -1,6 +1,9 @@
 """One process's s3fs client for a set of options, and the direct routes learned from watching it."""
 
 import asyncio
+import atexit
+import concurrent.futures
+import contextlib
 import contextvars
 import logging
 import os
@@ -38,6 +41,7 @@ _PLAIN_HEADERS |= {"amz-sdk-invocation-id", "amz-sdk-request"}
 # botocore renews temporary credentials at least ten minutes before they expire, if it is asked.
 _KEY_CHECK_SECONDS = 60.0
 _RENEW_SECONDS = 1.0
+_CLOSE_SECONDS = 1.0
 _MOST_STRIKES = 3
 _SIT_OUT_SECONDS = 60.0
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 20_000
@@ -56,6 +60,9 @@ class Client:
         self._lock = threading.Lock()
         self._fs: Any = None
         self._renewed_at = 0.0
+        self._running: set[concurrent.futures.Future[Any]] = set()
+        self._unclosed: list[Any] = []
+        atexit.register(self._close_all, os.getpid())
 
     def call(self, method: str, **parameters: Any) -> dict[str, Any]:
         """One S3 operation, by its botocore name, with retries."""
@@ -92,9 +99,11 @@ class Client:
 
     def wait(self, operation: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(operation, self._loop)
+        self._running.add(future)
         try:
             return future.result()
         finally:
+            self._running.discard(future)
             future.cancel()
 
     def route(self, bucket: str) -> Route | None:
@@ -136,11 +145,14 @@ class Client:
         for name in ("request_checksum_calculation", "response_checksum_validation"):
             if f"AWS_{name.upper()}" not in os.environ:
                 config[name] = "when_required"
-        fixed = {"skip_instance_cache": True, "use_listings_cache": False, "asynchronous": False, "loop": self._loop}
+        # An asynchronous instance has no finaliser, which could run on another thread's loop or in a forked child.
+        fixed = {"asynchronous": True, "skip_instance_cache": True, "use_listings_cache": False, "cache_regions": False}
         try:
             config |= self.options.get("config_kwargs") or {}
             fs = s3fs.S3FileSystem(**self.options | fixed | {"config_kwargs": config})
             fs.retries = 1
+            self.wait(fs.set_session())
+            self._unclosed.append(fs)
             fs.s3.meta.events.register("before-send.s3.GetObject", _note_request)
         except (TypeError, ValueError) as error:
             raise UsageError(
@@ -152,10 +164,30 @@ class Client:
     def _renew(self) -> None:
         """Look for credentials from scratch: botocore reads files and variables only once per session."""
         with self._lock:
-            if time.monotonic() - self._renewed_at > _RENEW_SECONDS:
+            if self._fs is not None and time.monotonic() - self._renewed_at > _RENEW_SECONDS:
+                threading.Thread(target=self._retire, args=(self._fs,), daemon=True).start()
                 self._renewed_at = time.monotonic()
                 self._fs = None
                 self._routes.clear()
+
+    def _retire(self, fs: Any) -> None:
+        """Close a replaced file system, once the requests that were using it, or just about to, have ended."""
+        time.sleep(_RENEW_SECONDS)
+        running = self._running.copy()
+        while not all(future.done() for future in running):
+            time.sleep(_RENEW_SECONDS)
+        self._close(fs)
+
+    def _close(self, fs: Any) -> None:
+        with contextlib.suppress(Exception):
+            asyncio.run_coroutine_threadsafe(fs.s3.close(), self._loop).result(_CLOSE_SECONDS)
+        self._unclosed[:] = [other for other in self._unclosed if other is not fs]
+
+    def _close_all(self, owner: int) -> None:
+        """Without this, aiohttp complains on stderr at exit."""
+        if os.getpid() == owner:
+            for fs in list(self._unclosed):
+                self._close(fs)
 
     def _keys(self, fs: Any) -> Keys | None:
         if fs.anon:
