@@ -1,1 +1,81 @@
 """Encode video clips once into Zarr on S3, then read any window of them, all streams in step."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from latentstore.errors import (
+    ConflictError,
+    CorruptDataError,
+    FormatError,
+    LatentStoreError,
+    LatentStoreWarning,
+    MediaError,
+    ModelError,
+    NotFoundError,
+    StorageError,
+    UsageError,
+    VersionCollectedError,
+    WindowError,
+)
+from latentstore.timeline import Causal, PerFrame, Ragged, Rate, Segments, Static
+
+if TYPE_CHECKING:
+    from latentstore.store.clip import Clip
+    from latentstore.store.store import Store, open
+    from latentstore.store.stream import Stream
+    from latentstore.store.writer import Writer
+    from latentstore.training.dataset import WindowDataset
+    from latentstore.training.loader import WindowLoader
+
+__version__ = "0.1.0"
+__all__ = [
+    "Causal",
+    "Clip",
+    "ConflictError",
+    "CorruptDataError",
+    "FormatError",
+    "LatentStoreError",
+    "LatentStoreWarning",
+    "MediaError",
+    "ModelError",
+    "NotFoundError",
+    "PerFrame",
+    "Ragged",
+    "Rate",
+    "Segments",
+    "Static",
+    "StorageError",
+    "Store",
+    "Stream",
+    "UsageError",
+    "VersionCollectedError",
+    "WindowDataset",
+    "WindowError",
+    "WindowLoader",
+    "Writer",
+    "open",
+]
+
+# Imported on first use, so that `import latentstore` loads neither pyarrow nor torch.
+_LAZY = {
+    "Clip": "store.clip",
+    "Store": "store.store",
+    "open": "store.store",
+    "Stream": "store.stream",
+    "Writer": "store.writer",
+    "WindowDataset": "training.dataset",
+    "WindowLoader": "training.loader",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'latentstore' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"latentstore.{_LAZY[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

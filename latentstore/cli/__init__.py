@@ -1,0 +1,61 @@
+"""The `latentstore` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+import latentstore
+from latentstore.cli import ingest, inspect
+from latentstore.cli.terminal import say
+from latentstore.errors import ConflictError, FormatError, LatentStoreError, NotFoundError, UsageError, WindowError
+
+# Locals could hold credentials, so there are no pretty tracebacks.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for commands in (
+    ingest.commands,
+    inspect.commands,
+):
+    app.add_typer(commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(latentstore.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Encode video clips once into Zarr on S3, then read any window of them, all streams in step.
+
+    Exit status: 0 done, 1 some clips failed or damage found, 2 wrong usage.
+    """
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a command and exit. An error of ours is one line on stderr, with no traceback."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(args, prog_name="latentstore")
+    except LatentStoreError as error:
+        say(f"error: {error}")
+        wrong_usage = isinstance(error, UsageError | NotFoundError | FormatError | WindowError | ConflictError)
+        sys.exit(2 if wrong_usage else 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    say(f"warning: {message}")

@@ -1,0 +1,48 @@
+"""Output: results on stdout, everything else on stderr. Users' text is shown, never obeyed by the terminal."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from latentstore.storage.redaction import redact
+
+# Control characters, line and paragraph separators, bidirectional overrides and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(value: object) -> str:
+    """`value` as one line of harmless text."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
+
+
+def out(line: str = "") -> None:
+    print(plain(line))
+
+
+def say(line: str) -> None:
+    print(plain(redact(line)), file=sys.stderr, flush=True)
+
+
+def out_json(value: Any) -> None:
+    print(json.dumps(value, default=str, allow_nan=False))
+
+
+def out_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns; None is blank."""
+    lines = [[plain("" if cell is None else cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)

@@ -1,0 +1,87 @@
+"""Merging catalog segments, so that opening a store stays cheap however many commits it has had."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from latentstore.format.catalog import Catalog
+from latentstore.format.log import SegmentRef
+from latentstore.format.rows import CLIP_COLUMNS, column_types, newest
+from latentstore.format.segment import Segment, write_segment
+from latentstore.storage.fanout import fan_out
+
+# A merge is held in memory, so its result has a ceiling.
+MAX_ROWS = 131_072
+MAX_BYTES = 256 << 20
+DUE_SEGMENTS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Merge:
+    """Segments to join, and the rows to keep of each (None: all)."""
+
+    catalog: Catalog
+    segments: Sequence[Segment]
+    keep: Sequence[np.ndarray | None]
+
+
+def plan(catalog: Catalog, only_if_due: bool) -> list[Merge]:
+    return _due(catalog) if only_if_due else _everything(catalog)
+
+
+def _fullness(segment: Segment, rows: int | None = None) -> float:
+    share = 1 if rows is None else rows / segment.ref.rows
+    return share * max(segment.ref.rows / MAX_ROWS, segment.ref.size / MAX_BYTES)
+
+
+def _due(catalog: Catalog) -> list[Merge]:
+    """The smallest segments. A large one joins only others that are as large together, so a row moves few times."""
+    small = sorted((segment for segment in catalog.segments if _fullness(segment) < 0.5), key=_fullness)
+    if len(small) <= DUE_SEGMENTS:
+        return []
+    chosen: list[Segment] = []
+    total = 0.0
+    for segment in small:
+        size = _fullness(segment)
+        if total + size > 1 or (len(chosen) >= DUE_SEGMENTS // 2 and size > total):
+            break
+        chosen.append(segment)
+        total += size
+    return [Merge(catalog, chosen, [None] * len(chosen))]
+
+
+def _everything(catalog: Catalog) -> list[Merge]:
+    newest = catalog.newest_rows()
+    owners, numbers = newest["segment"].to_numpy(), newest["row"].to_numpy()
+    kept = [(segment, numbers[owners == at]) for at, segment in enumerate(catalog.segments)]
+    bins: list[list[tuple[Segment, np.ndarray]]] = []
+    total = 0.0
+    for segment, rows in sorted(kept, key=lambda pair: _fullness(pair[0], len(pair[1]))):
+        size = _fullness(segment, len(rows))
+        if not bins or total + size > 1:
+            bins.append([])
+            total = 0.0
+        bins[-1].append((segment, rows))
+        total += size
+    worthwhile = [pairs for pairs in bins if len(pairs) > 1 or len(pairs[0][1]) < pairs[0][0].ref.rows]
+    return [Merge(catalog, [segment for segment, _ in pairs], [rows for _, rows in pairs]) for pairs in worthwhile]
+
+
+def write(merge: Merge) -> list[SegmentRef]:
+    """The merged segment, or none if no row is left. Tombstones stay: a later write of their id follows them."""
+    columns = column_types(merge.catalog.schema)
+
+    def read(pair: tuple[Segment, np.ndarray | None]) -> pa.Table:
+        segment, rows = pair
+        return segment.read(columns) if rows is None else segment.read(columns).take(rows)
+
+    wanted = [(s, rows) for s, rows in zip(merge.segments, merge.keep, strict=True) if rows is None or len(rows)]
+    if not wanted:
+        return []
+    table = newest(pa.concat_tables(fan_out(read, wanted, 8)))
+    used = [name for name in table.column_names if name in CLIP_COLUMNS or table[name].null_count < len(table)]
+    return [write_segment(merge.catalog.location, table.select(used))]

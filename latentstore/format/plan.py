@@ -1,0 +1,120 @@
+"""Read plans: from a window to rows, and from rows to byte ranges. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from latentstore.errors import WindowError
+from latentstore.format.dtypes import numpy_dtype
+from latentstore.format.records import StreamRecord, StreamSpec
+from latentstore.timeline import MAIN, OFFSETS, PerFrame, Ragged, check_window
+
+
+class Fetch(NamedTuple):
+    """One ranged GET: neighbouring chunks of one shard, and where their rows go."""
+
+    key: str
+    offset: int
+    sizes: list[int]  # of each chunk, its checksum included
+    chunk_rows: int
+    rows: range  # the wanted rows, counted from the first chunk's first row
+    at: int  # the output row that receives the first of them
+
+
+@dataclass(frozen=True, eq=False)
+class ReadPlan:
+    """How to fill one output array. Rows from `filled` on are padding, and read as zeros."""
+
+    clip_id: str
+    key: str  # in the result
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    spec: StreamSpec
+    fetches: Sequence[Fetch] = ()
+    known: Sequence[tuple[int, np.ndarray]] = ()  # output row, and values that the catalog holds
+    filled: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes of the output."""
+        return int(np.prod(self.shape)) * self.dtype.itemsize
+
+
+def plan_rows(
+    clip_id: str, stream: StreamRecord, parts: Sequence[tuple[str, range]], total: int | None = None
+) -> ReadPlan:
+    """Ascending ranges of rows from a stream's parts, joined in order and padded to `total` rows."""
+    fetches, known, at = [], [], 0
+    for part, rows in parts:
+        array = stream.arrays[part]
+        if rows and not 0 <= rows[0] <= rows[-1] < array.rows:
+            raise WindowError(f"clip {clip_id!r}, stream {stream.name!r}: {rows} is outside its {array.rows} rows")
+        if array.values is not None:
+            known.append((at, array.values[rows.start : rows.stop : rows.step]))
+            at += len(rows)
+            continue
+        while rows:
+            first = rows[0] // array.chunk_rows
+            shard = first // array.shard_chunks
+            shard_stop = (shard + 1) * array.shard_chunks * array.chunk_rows
+            here = range(rows.start, min(rows.stop, shard_stop), rows.step)
+            base = first * array.chunk_rows
+            fetches.append(
+                Fetch(
+                    stream.shard_key(part, shard),
+                    int(array.sizes[shard * array.shard_chunks : first].sum()),
+                    array.sizes[first : here[-1] // array.chunk_rows + 1].tolist(),
+                    array.chunk_rows,
+                    range(here.start - base, here.stop - base, here.step),
+                    at,
+                )
+            )
+            at += len(here)
+            rows = rows[len(here) :]
+    spec = stream.spec.of_part(parts[0][0])
+    shape = (at if total is None else total, *spec.row_shape)
+    return ReadPlan(clip_id, stream.name, shape, numpy_dtype(spec.dtype), spec, fetches, known, at)
+
+
+def plan_window(
+    clip_id: str, stream: StreamRecord, fps: Fraction, num_frames: int, start: int, length: int, step: int = 1
+) -> list[ReadPlan]:
+    """The stream's rows for `length` frames, `step` apart, from `start`; then its mask or offsets if it has them."""
+    spec, timing = stream.spec, stream.spec.timing
+    span = (length - 1) * step + 1
+    try:
+        check_window(timing, start, span, num_frames, spec.heads)
+        check_step(spec, step)
+    except WindowError as error:
+        raise WindowError(f"clip {clip_id!r}, stream {stream.name!r}: {error}") from None
+
+    second = None
+    if spec.static:
+        main = plan_rows(clip_id, stream, [(MAIN, range(stream.arrays[MAIN].rows))], spec.static_rows)
+        if spec.padded:
+            second = np.arange(main.shape[0]) < (stream.tokens or 0)
+    elif isinstance(timing, Ragged):
+        offsets = stream.arrays[OFFSETS].values
+        assert offsets is not None, "ragged offsets are always in the catalog"
+        main = plan_rows(clip_id, stream, [(MAIN, range(offsets[start], offsets[start + length]))])
+        second = offsets[start : start + length + 1] - offsets[start]
+    else:
+        every = step if isinstance(timing, PerFrame) else 1
+        spans = timing.spans(start, span, fps, spec.heads)
+        main = plan_rows(clip_id, stream, [(part, range(first, stop, every)) for part, first, stop in spans])
+    key = spec.companion(stream.name)
+    if key is None or second is None:
+        return [main]
+    return [main, ReadPlan(clip_id, key, second.shape, second.dtype, spec, known=[(0, second)])]
+
+
+def check_step(spec: StreamSpec, step: int) -> None:
+    """Per-frame streams skip frames; waveforms and static streams cover the whole span; the others cannot."""
+    kind = spec.timing.to_json()["kind"] if step > 1 else ""
+    if kind in ("causal", "segments", "ragged"):
+        raise WindowError(f"a {kind} stream cannot skip frames; use a step of 1, or leave this stream out")

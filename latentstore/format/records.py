@@ -1,0 +1,220 @@
+"""What the catalog knows about a clip, its streams and their arrays."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from latentstore.errors import FormatError
+from latentstore.format import paths
+from latentstore.format.dtypes import numpy_dtype
+from latentstore.format.moments import Figures
+from latentstore.format.provenance import compact_json
+from latentstore.timeline import OFFSETS, Ragged, Static, Timing, timing_from_json
+
+CODECS = ("raw", "blosc", "h264")
+
+
+@dataclass(frozen=True)
+class StreamSpec:
+    """How to read a stream. Many clips share one spec, so datasets plan per spec rather than per clip."""
+
+    timing: Timing
+    dtype: str
+    row_shape: tuple[int, ...]
+    dims: tuple[str, ...]  # one name per axis, the first included; per-channel figures follow "channel"
+    codec: str
+    heads: bool = False
+    static_rows: int | None = None  # rows that a static stream returns, dropped padding included
+    padded: bool = False  # static token rows, which come with a mask
+    attrs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def static(self) -> bool:
+        return isinstance(self.timing, Static)
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * numpy_dtype(self.dtype).itemsize
+
+    def companion(self, name: str) -> str | None:
+        """The second key that reading this stream returns, if it has one."""
+        if self.padded:
+            return f"{name}_mask"
+        return f"{name}_{OFFSETS}" if isinstance(self.timing, Ragged) else None
+
+    def of_part(self, part: str) -> StreamSpec:
+        """The spec of one part's array. Only ragged offsets differ from the main one."""
+        return StreamSpec(self.timing, "int64", (), ("edge",), "blosc") if part == OFFSETS else self
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "timing": self.timing.to_json(),
+            "dtype": self.dtype,
+            "row_shape": list(self.row_shape),
+            "dims": list(self.dims),
+            "codec": self.codec,
+            "heads": self.heads,
+            "static_rows": self.static_rows,
+            "padded": self.padded,
+            "attrs": dict(self.attrs),
+        }
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_spec(text: str) -> StreamSpec:
+    data = json.loads(text)
+    if data["codec"] not in CODECS:
+        raise FormatError(f"codec {data['codec']!r} is unknown to this release; upgrade latentstore")
+    return StreamSpec(
+        timing_from_json(data["timing"]),
+        data["dtype"],
+        tuple(data["row_shape"]),
+        tuple(data["dims"]),
+        data["codec"],
+        data["heads"],
+        data["static_rows"],
+        data["padded"],
+        data["attrs"],
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayRecord:
+    """Where the chunks of one array lie. A shard holds its chunks in order, end to end, from byte 0."""
+
+    rows: int
+    chunk_rows: int
+    shard_chunks: int
+    sizes: np.ndarray  # uint32 bytes of each chunk, its checksum included
+    values: np.ndarray | None = None  # a copy of a small array, which is then read with no request
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.rows // self.chunk_rows)
+
+    @property
+    def shards(self) -> int:
+        return -(-self.chunks // self.shard_chunks)
+
+    def shard_bytes(self, shard: int) -> int:
+        """The size of a shard's object: its chunks, 16 bytes of index for each, and the index's checksum."""
+        chunks = self.sizes[shard * self.shard_chunks : (shard + 1) * self.shard_chunks]
+        return int(chunks.sum()) + 16 * self.shard_chunks + 4
+
+
+@dataclass(frozen=True, eq=False)
+class StreamRecord:
+    """One stream of one clip."""
+
+    name: str
+    encoder: str
+    provenance: Mapping[str, Any]  # of the encoder, and so the same for every clip
+    spec: StreamSpec
+    group: str
+    arrays: Mapping[str, ArrayRecord]  # by part
+    inputs: str | None = None  # digest of what this clip's stream was made from
+    tokens: int | None = None  # rows that the mask of a padded stream marks
+    figures: Figures | None = None
+    # These two steer a commit and are not stored.
+    new: bool = False  # not carried over from the clip's predecessor
+    borrowed_from: int | None = None  # the version in which this shared stream was found
+
+    def path(self, part: str = "") -> str:
+        return f"{self.group}/{paths.array_name(self.name, part, self.spec.of_part(part).codec)}"
+
+    def shard_key(self, part: str, shard: int) -> str:
+        return paths.shard_key(self.path(part), shard, len(self.spec.of_part(part).dims))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.shard_bytes(shard) for array in self.arrays.values() for shard in range(array.shards))
+
+    @property
+    def content(self) -> str | None:
+        """The digest that a shared stream is filed under."""
+        return self.group.rpartition("/")[2].partition(".")[0] if self.spec.static else None
+
+    def placement(self) -> dict[str, Any]:
+        """Everything per-clip except chunk sizes and figures."""
+        arrays = {
+            part: [array.rows, array.chunk_rows, array.shard_chunks, array.values is not None]
+            for part, array in self.arrays.items()
+        }
+        return {"group": self.group, "arrays": arrays, "inputs": self.inputs, "tokens": self.tokens}
+
+    def packed_chunks(self) -> bytes:
+        """For each part in order: its chunk sizes, then its values if the catalog holds them."""
+        pieces = [piece for array in self.arrays.values() for piece in (array.sizes, array.values)]
+        return b"".join(piece.tobytes() for piece in pieces if piece is not None)
+
+    def to_json(self) -> dict[str, Any]:
+        """The entry in a clip's stream map, from which `repair` rebuilds the catalog."""
+        return {
+            "name": self.name,
+            "provenance": self.provenance,
+            "spec": self.spec.to_json(),
+            "placement": self.placement(),
+            "figures": self.figures.to_json() if self.figures else None,
+        }
+
+    def spec_text(self) -> str:
+        return compact_json(self.spec.to_json())
+
+
+def unpack_arrays(spec: StreamSpec, placed: Mapping[str, list[Any]], packed: bytes) -> dict[str, ArrayRecord]:
+    """The inverse of `placement()["arrays"]` with `packed_chunks()`."""
+    arrays, at = {}, 0
+    for part, (rows, chunk_rows, shard_chunks, inline) in placed.items():
+        sizes = np.frombuffer(packed, "<u4", -(-rows // chunk_rows), at)
+        at += sizes.nbytes
+        values = None
+        if inline:
+            kind = spec.of_part(part)
+            values = np.frombuffer(packed, np.uint8, rows * kind.row_bytes, at)
+            values = values.view(numpy_dtype(kind.dtype)).reshape(rows, *kind.row_shape)
+            at += values.nbytes
+        arrays[part] = ArrayRecord(rows, chunk_rows, shard_chunks, sizes, values)
+    return arrays
+
+
+@dataclass(frozen=True, eq=False)
+class ClipRecord:
+    """The whole state of a clip after one write. Of two records with one id, the higher generation counts."""
+
+    id: str
+    write: str
+    generation: int
+    predecessor: str | None  # the write that this one follows
+    written: float  # when the write began, in seconds since 1970
+    deleted: bool = False
+    fps: Fraction = Fraction(1)
+    num_frames: int = 0
+    valid_frames: int = 0  # frames before any padding
+    height: int | None = None
+    width: int | None = None
+    loudness_db: float | None = None
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    sources: Mapping[str, Any] = field(default_factory=dict)  # ingest's fingerprints of its input files
+    streams: tuple[StreamRecord, ...] = ()  # a name appears twice while one encoder replaces another
+
+    @property
+    def group(self) -> str:
+        return paths.clip_group(self.id, self.write)
+
+    def stream(self, name: str, encoder: str) -> StreamRecord | None:
+        return next((s for s in self.streams if s.name == name and s.encoder == encoder), None)
+
+    def facts(self) -> dict[str, Any]:
+        """Every field but the streams, as JSON values."""
+        return {name: getattr(self, name) for name in CLIP_FIELDS} | {"fps": str(self.fps)}
+
+
+CLIP_FIELDS = tuple(name for name in ClipRecord.__dataclass_fields__ if name != "streams")

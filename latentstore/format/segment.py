@@ -1,0 +1,198 @@
+"""A catalog segment: a Parquet file of clip rows, sorted by id, read by row group and by column."""
+
+from __future__ import annotations
+
+import bisect
+import io
+import json
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from google_crc32c import value as crc32c
+
+from latentstore.errors import CorruptDataError, NotFoundError
+from latentstore.format import paths
+from latentstore.format.log import SegmentRef, raise_if_collected
+from latentstore.format.mapped import mapped
+from latentstore.format.rows import TEXT
+from latentstore.storage.fanout import fan_out
+from latentstore.storage.location import Location
+
+GROUP_ROWS = 2048
+SMALL_BYTES = 256 << 10  # Such a file is fetched whole and kept in memory.
+_GAP_BYTES = 128 << 10  # Fetching this much in vain is cheaper than another request.
+_FIRST_IDS = "latentstore.first_ids"
+
+Columns = Mapping[str, pa.DataType]
+
+
+def write_segment(location: Location, table: pa.Table) -> SegmentRef:
+    """`table` must be sorted by id."""
+    sink = pa.BufferOutputStream()
+    options = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True, "store_schema": False}
+    with pq.ParquetWriter(sink, table.schema, **options) as writer:
+        writer.write_table(table, row_group_size=GROUP_ROWS)
+        first_ids = [table["id"][row].as_py() for row in range(0, len(table), GROUP_ROWS)]
+        writer.add_key_value_metadata({_FIRST_IDS: json.dumps(first_ids)})
+    data = sink.getvalue().to_pybytes()
+    tail = len(data) if len(data) <= SMALL_BYTES else int.from_bytes(data[-8:-4], "little") + 8
+    ref = SegmentRef(uuid.uuid4().hex, len(table), len(data), tail, crc32c(data[-tail:]))
+    location.put(paths.segment_key(ref.name), data)
+    return ref
+
+
+class _SparseFile(io.RawIOBase):
+    """A file of which only some spans were fetched, so that pyarrow makes no request of its own."""
+
+    def __init__(self, size: int, spans: Mapping[int, bytes]) -> None:
+        self._size, self._spans, self._at = size, spans, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        for first, data in self._spans.items():
+            if first <= self._at and self._at + size <= first + len(data):
+                self._at += size
+                return data[self._at - size - first : self._at - first]
+        raise OSError(f"{size} bytes at {self._at} lie outside the column chunks")
+
+
+class Segment:
+    """Everything read from a large segment is mapped from `folder`, and so fetched once per machine."""
+
+    def __init__(self, location: Location, ref: SegmentRef, folder: Path, version: int) -> None:
+        self.location, self.ref, self.folder, self.version = location, ref, folder, version
+        self.small = ref.tail == ref.size
+        self._tail: bytes | None = None
+        self._footer: pq.FileMetaData | None = None
+        self._first_ids: list[str] | None = None
+        self._groups: dict[Any, list[pa.Array]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_footer": None, "_groups": {}, "_tail": self._tail if self.small else None}
+
+    @property
+    def is_open(self) -> bool:
+        return self._first_ids is not None
+
+    def group(self, index: int, columns: Columns) -> list[pa.Array]:
+        """These columns of one row group."""
+        key = (index, *columns)
+        if key not in self._groups:
+            table = self._kept([index, *columns], lambda: self._read_group(index, columns))
+            self._groups[key] = [column.chunk(0) for column in table.columns]
+        return self._groups[key]
+
+    def has_group(self, index: int, columns: Columns) -> bool:
+        return (index, *columns) in self._groups
+
+    def values(self, row: int, columns: Columns) -> list[Any]:
+        index, row = divmod(row, GROUP_ROWS)
+        return [column[row].as_py() for column in self.group(index, columns)]
+
+    def read(self, columns: Columns) -> pa.Table:
+        """These columns of every row. Nothing is kept."""
+        self._metadata()
+        groups = range(-(-self.ref.rows // GROUP_ROWS))
+        return pa.concat_tables(fan_out(lambda index: self._read_group(index, columns), groups, 16))
+
+    def find(self, clip_id: str) -> int | None:
+        """The row with this id. Only one row group's ids are read."""
+        if self._first_ids is None:
+            self._first_ids = self._kept("first_ids", self._read_first_ids)["id"].to_pylist()
+        index = bisect.bisect_right(self._first_ids, clip_id) - 1
+        if index < 0:
+            return None
+        [ids] = self.group(index, {"id": TEXT})
+        row = bisect.bisect_left(ids, clip_id, key=lambda scalar: scalar.as_py())
+        return index * GROUP_ROWS + row if row < len(ids) and ids[row].as_py() == clip_id else None
+
+    def rows_with(self, column: str, value: int) -> np.ndarray:
+        """The rows in which a uint64 column has this value."""
+        if column not in self._groups:
+            table = self._kept(["sorted", column], lambda: self._sort(column))
+            self._groups[column] = [table[name].to_numpy() for name in ("value", "row")]
+        values, rows = self._groups[column]
+        return rows[values.searchsorted(np.uint64(value)) : values.searchsorted(np.uint64(value), "right")]
+
+    def _sort(self, column: str) -> pa.Table:
+        values = self.read({column: pa.uint64()})[column]
+        return pa.table({"value": values, "row": np.arange(len(values))}).drop_null().sort_by("value")
+
+    def _kept(self, key: Any, build: Callable[[], pa.Table]) -> pa.Table:
+        return build().combine_chunks() if self.small else mapped(self.folder, [self.ref.name, key], build)
+
+    def _read_first_ids(self) -> pa.Table:
+        return pa.table({"id": json.loads(self._metadata().metadata[_FIRST_IDS.encode()])})
+
+    def _metadata(self) -> pq.FileMetaData:
+        if self._footer is None:
+            tail = self._tail or self._fetch(self.ref.size - self.ref.tail, self.ref.size)
+            if crc32c(tail) != self.ref.crc:
+                raise self._damaged("fails its checksum")
+            self._tail = tail if self.small else None
+            self._footer = pq.read_metadata(pa.BufferReader(tail if self.small else b"PAR1" + tail))
+        return self._footer
+
+    def _read_group(self, index: int, columns: Columns) -> pa.Table:
+        metadata = self._metadata()
+        group = metadata.row_group(index)
+        present = {name: at for at, name in enumerate(metadata.schema.names) if name in columns}
+        if self._tail is not None:
+            source = pa.BufferReader(self._tail)
+        else:
+            spans = _join([_extent(group.column(at)) for at in present.values()])
+            fetched = fan_out(lambda span: self._fetch(*span), spans)
+            source = _SparseFile(self.ref.size, {span[0]: data for span, data in zip(spans, fetched, strict=True)})
+        try:
+            file = pq.ParquetFile(source, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+            table = file.read_row_group(index, list(present), use_threads=False)
+            if table.num_rows != group.num_rows:
+                raise OSError
+        except (OSError, pa.ArrowException):
+            raise self._damaged("fails its checksum") from None
+        return pa.table(
+            {
+                name: table[name].cast(kind, safe=False) if name in present else pa.nulls(group.num_rows, kind)
+                for name, kind in columns.items()
+            }
+        )
+
+    def _fetch(self, first: int, stop: int) -> bytes:
+        try:
+            return self.location.get_range(paths.segment_key(self.ref.name), first, stop - first)
+        except NotFoundError:
+            raise_if_collected(self.location, self.version)
+            raise self._damaged("is missing") from None
+        except CorruptDataError:
+            raise self._damaged("is cut short") from None
+
+    def _damaged(self, cause: str) -> CorruptDataError:
+        return CorruptDataError(
+            f"catalog segment {self.location.url_of(paths.segment_key(self.ref.name))} {cause}; "
+            "run `latentstore repair` to rebuild the catalog from the clips"
+        )
+
+
+def _extent(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    first = chunk.dictionary_page_offset if chunk.has_dictionary_page else chunk.data_page_offset
+    return first, first + chunk.total_compressed_size
+
+
+def _join(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
+    for first, stop in sorted(spans):
+        if joined and first - joined[-1][1] <= _GAP_BYTES:
+            first = joined.pop()[0]
+        joined.append((first, stop))
+    return joined

@@ -1,0 +1,1 @@
+"""Reading and writing clips: `Store`, `Clip`, `Writer`, and a store's upkeep."""

@@ -1,0 +1,146 @@
+"""One clip of a store."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from latentstore.errors import NotFoundError
+from latentstore.format.catalog import Catalog, Row
+from latentstore.format.dtypes import numpy_dtype
+from latentstore.format.plan import ReadPlan, plan_window
+from latentstore.format.records import ClipRecord, StreamRecord
+from latentstore.store.names import choices, stream_list
+from latentstore.store.reader import Reader
+from latentstore.timeline import MAIN, Timing, common_starts, valid_starts, whole_number
+
+if TYPE_CHECKING:
+    import xarray
+
+
+@dataclass(frozen=True)
+class StreamInfo:
+    """What `clip.streams` says about one stream."""
+
+    timing: Timing
+    shape: tuple[int, ...]  # of the whole stream, time first
+    dtype: np.dtype
+    dims: tuple[str, ...]
+    codec: str
+    nbytes: int  # as stored
+    provenance: Mapping[str, Any]  # the encoder's, with the digest of this clip's "inputs"
+    attrs: Mapping[str, Any]
+
+
+class Clip:
+    """Get one from `store[id]`."""
+
+    def __init__(self, catalog: Catalog, reader: Reader, row: Row) -> None:
+        self._catalog, self._reader, self._row = catalog, reader, row
+        self._records: dict[str, StreamRecord | None] = {}
+        clip_id, fps, num_frames = catalog.timing(row)
+        self.id: str = clip_id
+        self.fps: Fraction = _rate(fps)
+        self.num_frames: int = num_frames
+
+    @functools.cached_property
+    def _facts(self) -> ClipRecord:
+        return self._catalog.clip(self._row)
+
+    @property
+    def valid_frames(self) -> int:
+        """Frames before any padding that the recipe added."""
+        return self._facts.valid_frames
+
+    @property
+    def meta(self) -> Mapping[str, Any]:
+        return self._facts.meta
+
+    @functools.cached_property
+    def streams(self) -> Mapping[str, StreamInfo]:
+        return {name: _describe(self._record(name)) for name in self._names()}
+
+    def url(self, stream: str | None = None) -> str:
+        """Where stock Zarr tools find a stream's array; with no stream, the group of the clip's latest write."""
+        return self._catalog.location.url_of(self._facts.group if stream is None else self._record(stream).path())
+
+    def starts(self, length: int, streams: str | Iterable[str] | None = None, *, step: int = 1) -> list[int]:
+        """Every start at which all of `streams` (by default, all that the clip has) serve `length` frames."""
+        span = (whole_number(length, "length", 1) - 1) * whole_number(step, "step", 1) + 1
+        specs = [record.spec for record in self._chosen(streams)]
+        anywhere = range(max(0, self.num_frames - span + 1))
+        return list(common_starts([anywhere, *(valid_starts(s.timing, span, self.num_frames, s.heads) for s in specs)]))
+
+    def read(
+        self, start: int = 0, length: int | None = None, streams: str | Iterable[str] | None = None, *, step: int = 1
+    ) -> dict[str, np.ndarray]:
+        """Frames `[start, start + length)` of each stream, time first. By default, all streams to the clip's end.
+
+        Padded text also gives `"<name>_mask"` (bool), and a ragged stream `"<name>_offsets"` (int64, `length + 1`).
+        With `step`, per-frame streams give `length` frames that far apart, and waveforms the span that those cover.
+        Raises `WindowError` if a stream cannot serve exactly this window, and `CorruptDataError` on any damage.
+        """
+        start, step = whole_number(start, "start"), whole_number(step, "step", 1)
+        if length is None:
+            length = max(1, len(range(start, self.num_frames, step)))
+        plans = self._plan(start, whole_number(length, "length", 1), streams, step)
+        return {plan.key: values for plan, values in zip(plans, self._reader.read(plans), strict=True)}
+
+    def to_xarray(self) -> xarray.Dataset:
+        """Every stream as a lazy xarray variable, with time in seconds."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<Clip {self.id!r}: {self.num_frames} frames at {self.fps} fps>"
+
+    # For the layers above, which batch reads themselves.
+
+    def _plan(self, start: int, length: int, streams: str | Iterable[str] | None, step: int = 1) -> list[ReadPlan]:
+        return [
+            plan
+            for record in self._chosen(streams)
+            for plan in plan_window(self.id, record, self.fps, self.num_frames, start, length, step)
+        ]
+
+    def _record(self, name: str) -> StreamRecord:
+        if record := self._find(name):
+            return record
+        raise NotFoundError(f"clip {self.id!r} has no stream {name!r}; {choices(name, self._names())}")
+
+    def _find(self, name: str) -> StreamRecord | None:
+        if name not in self._records:
+            slot = self._catalog.schema.streams.get(name)
+            self._records[name] = self._catalog.stream(self._row, slot) if slot else None
+        return self._records[name]
+
+    def _chosen(self, streams: str | Iterable[str] | None) -> Sequence[StreamRecord]:
+        return [self._record(name) for name in (self._names() if streams is None else self._loaded(streams))]
+
+    def _names(self) -> list[str]:
+        return [name for name in self._loaded(self._catalog.schema.streams) if self._find(name)]
+
+    def _loaded(self, streams: str | Iterable[str]) -> list[str]:
+        names, slots = stream_list(streams), self._catalog.schema.streams
+        if unseen := [slots[name] for name in names if name in slots and name not in self._records]:
+            self._catalog.preload([self._row], unseen)
+        return names
+
+
+@functools.lru_cache(maxsize=256)
+def _rate(text: str) -> Fraction:
+    return Fraction(text)
+
+
+def _describe(record: StreamRecord) -> StreamInfo:
+    spec = record.spec
+    rows = record.arrays[MAIN].rows if spec.static_rows is None else spec.static_rows
+    provenance = {**record.provenance, **({"inputs": record.inputs} if record.inputs else {})}
+    shape = (rows, *spec.row_shape)
+    return StreamInfo(
+        spec.timing, shape, numpy_dtype(spec.dtype), spec.dims, spec.codec, record.nbytes, provenance, spec.attrs
+    )

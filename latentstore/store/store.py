@@ -1,0 +1,128 @@
+"""A store, opened at one version."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from latentstore.errors import NotFoundError, UsageError
+from latentstore.format.catalog import Catalog, Row
+from latentstore.format.log import find_version
+from latentstore.format.schema import Slot
+from latentstore.storage.cache import ChunkCache
+from latentstore.storage.location import Location
+from latentstore.store.clip import Clip
+from latentstore.store.names import choices
+from latentstore.store.reader import Reader
+from latentstore.store.table import ClipTable
+
+if TYPE_CHECKING:
+    import pandas
+
+DEFAULT_CACHE_SIZE = "50GB"
+
+
+def open(
+    url: str | os.PathLike[str],
+    *,
+    version: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Store:
+    """Open the store at a local path or fsspec URL, at its latest version or at a number or tag.
+
+    `cache_dir` keeps fetched chunks on a local disk, up to `cache_size` (bytes, or text such as `"200GB"`).
+    """
+    location, cache, folder = Location(url, storage_options), None, None
+    if cache_dir is not None:
+        root = Path(cache_dir).expanduser().absolute()
+        cache = ChunkCache(root / "chunks", DEFAULT_CACHE_SIZE if cache_size is None else cache_size)
+        folder = root / "catalog"
+    elif cache_size is not None:
+        raise UsageError("cache_size has no effect without cache_dir; pass the folder to cache in")
+    return Store(Catalog(location, find_version(location, version), folder), cache)
+
+
+class Store:
+    """Clips by id. It keeps the version it was opened at, whatever is written later, and it can be pickled."""
+
+    def __init__(self, catalog: Catalog, cache: ChunkCache | None = None) -> None:
+        self._catalog, self._cache = catalog, cache
+        self._reader = Reader(catalog.location, catalog.version, cache)
+
+    @property
+    def url(self) -> str:
+        """The store's URL, without any credentials."""
+        return self._catalog.location.url
+
+    @property
+    def version(self) -> int:
+        return self._catalog.version.number
+
+    @property
+    def ids(self) -> list[str]:
+        """Every clip's id, sorted."""
+        return self._catalog.column("id").to_pylist()
+
+    @property
+    def streams(self) -> dict[str, Mapping[str, Any]]:
+        """Each stream name, with the provenance of its encoder."""
+        return {name: slot.provenance for name, slot in self._catalog.schema.streams.items()}
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def __iter__(self) -> Iterator[str]:
+        return (clip_id.as_py() for clip_id in self._catalog.column("id"))
+
+    def __contains__(self, clip_id: object) -> bool:
+        return self._find(clip_id) is not None
+
+    def __getitem__(self, clip_id: str) -> Clip:
+        row = self._find(clip_id)
+        if row is None:
+            hint = "ids are strings" if not isinstance(clip_id, str) else "`store.ids` and `latentstore ls` list them"
+            raise NotFoundError(f"{self.url} has no clip {clip_id!r} at version {self.version}; {hint}")
+        return Clip(self._catalog, self._reader, row)
+
+    def table(self, where: str | None = None, columns: Sequence[str] | None = None) -> pandas.DataFrame:
+        """A row per clip: length, size, caption, metadata, and each stream's bytes, mean, std, min and max.
+
+        `where` is a SQL expression over those columns. Naming `columns` fetches less from a large store.
+        """
+        return self._table.select([columns] if isinstance(columns, str) else columns, where).to_pandas()
+
+    def stats(self, stream: str, where: str | None = None) -> pandas.DataFrame:
+        """A row per channel: the mean, std, min, max and count of the stream's finite values. No chunk is read."""
+        from latentstore.store.stats import stream_stats
+
+        return stream_stats(self._catalog, self._slot(stream), None if where is None else self._table.matches(where))
+
+    def __repr__(self) -> str:
+        return f"<Store {self.url!r}: {len(self)} clips at version {self.version}>"
+
+    # For the layers above.
+
+    @property
+    def _table(self) -> ClipTable:
+        return ClipTable(self._catalog)
+
+    def _at_version(self, version: int | str) -> Store:
+        """The same store, options and cache at another version."""
+        return Store(self._catalog.at(find_version(self._catalog.location, version)), self._cache)
+
+    def _clip_at(self, position: int) -> Clip:
+        return Clip(self._catalog, self._reader, self._catalog.row_at(position))
+
+    def _slot(self, stream: str) -> Slot:
+        slots = self._catalog.schema.streams
+        if stream not in slots:
+            raise NotFoundError(f"{self.url} has no stream {stream!r}; {choices(stream, slots)}")
+        return slots[stream]
+
+    def _find(self, clip_id: object) -> Row | None:
+        row = self._catalog.find(clip_id) if isinstance(clip_id, str) else None
+        return None if row is None or self._catalog.is_deleted(row) else row

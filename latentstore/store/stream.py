@@ -1,0 +1,146 @@
+"""A whole stream held in memory, as `Writer.add` takes it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from latentstore.errors import UsageError
+from latentstore.format.dtypes import FLOATS, as_array
+from latentstore.format.provenance import digest
+from latentstore.store.names import json_mapping
+from latentstore.store.sink import Encoding
+from latentstore.timeline import (
+    HEADS,
+    MAIN,
+    OFFSETS,
+    TIMINGS,
+    Causal,
+    PerFrame,
+    Ragged,
+    Rate,
+    Segments,
+    Static,
+    Timing,
+    phase_part,
+    whole_number,
+)
+
+
+class Stream:
+    """An array or tensor, time first, with its timing (by default one row per frame) and how to store it.
+
+    Args:
+        data: For `Causal` with phases, a list of the passes. For `Segments`, the segments end to end, or a list of
+            them. For `Ragged`, a list with an array for each frame, or all values together with `offsets`.
+        heads: For `Causal`: the lone-frame latent at every valid start, frame 0 included.
+        offsets: For `Ragged`: `num_frames + 1` row numbers, from 0 to `len(data)`.
+        provenance: JSON values that identify the encoder, and so are the same for every clip; only `"inputs"` varies.
+        codec: `"lossless"`, or `"h264"` with quality `crf` for uint8 RGB `[T, H, W, 3]`.
+        compress: False stores a lossless stream's bytes as they are, which costs the least CPU to read.
+        chunk_rows: Rows per chunk, the smallest unit that a read fetches.
+        dims: A name for each axis. Statistics are kept along `"channel"`.
+        attrs: JSON values that say what the numbers mean.
+        padded: For `Static`: these are token rows, whose trailing zeros are not stored and which come with a mask.
+            By default true for 2-D floats.
+        tokens: How many rows that mask marks, if the padding is not zeros.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        timing: Timing | None = None,
+        *,
+        heads: Any = None,
+        offsets: Any = None,
+        provenance: Mapping[str, Any] | None = None,
+        codec: str = "lossless",
+        crf: int = 12,
+        compress: bool = True,
+        chunk_rows: int | None = None,
+        dims: Sequence[str] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        padded: bool | None = None,
+        tokens: int | None = None,
+    ) -> None:
+        self.data, self.heads, self.offsets, self.padded = data, heads, offsets, padded
+        self.timing: Timing = PerFrame() if timing is None else timing
+        self.tokens = None if tokens is None else whole_number(tokens, "tokens", 0)
+        if type(self.timing) not in TIMINGS.values():
+            raise UsageError(f"{timing!r} is not a timing; pass one such as PerFrame(), Rate(16000) or Causal(4)")
+        for option, value, kind in (("heads", heads, Causal), ("offsets", offsets, Ragged), ("tokens", tokens, Static)):
+            if value is not None and not isinstance(self.timing, kind):
+                raise UsageError(f"{option}= goes with a {kind.__name__} timing, not {self.timing}")
+        about = json_mapping(provenance, "provenance")
+        inputs = digest(about.pop("inputs")) if "inputs" in about else None
+        if codec == "h264":
+            about |= {"codec": codec, "crf": crf}
+        names = None if dims is None else tuple(map(str, dims))
+        self._encoding = Encoding(about, inputs, codec, compress, crf, chunk_rows, names, json_mapping(attrs, "attrs"))
+
+
+def stream_parts(name: str, stream: Stream) -> dict[str, np.ndarray]:
+    """The stream's arrays by part, the main one first."""
+    what, timing, data = f"stream {name!r}", stream.timing, stream.data
+    listed = isinstance(data, list | tuple)
+    if isinstance(timing, Ragged):
+        return _ragged(what, data, stream.offsets)
+    if isinstance(timing, Causal) and timing.phases > 1:
+        if not listed or len(data) != timing.phases:
+            raise UsageError(f"{what}: {timing} takes a list of {timing.phases} passes, each an array")
+        parts = {phase_part(phase): as_array(values, what) for phase, values in enumerate(data)}
+    elif isinstance(timing, Segments) and listed:
+        parts = {MAIN: _joined(what, [as_array(values, what) for values in data])}
+    else:
+        parts = {MAIN: as_array(data, what)}
+    return parts if stream.heads is None else parts | {HEADS: as_array(stream.heads, f"{what}, heads")}
+
+
+def is_padded(stream: Stream, values: np.ndarray) -> bool:
+    if stream.padded is not None or stream.tokens is not None:
+        return stream.padded is not False
+    return values.ndim == 2 and values.dtype.name in FLOATS and len(values) > 0
+
+
+def frames_covered(streams: Sequence[tuple[Timing, Mapping[str, np.ndarray]]], fps: Fraction) -> int | None:
+    """The clip's frame count: a per-frame stream's, else the fewest that the latents need, else the waveform's."""
+    exact, latents, sampled = [], [], []
+    for timing, parts in streams:
+        rows = len(parts[MAIN])
+        if isinstance(timing, PerFrame):
+            exact.append(rows)
+        elif isinstance(timing, Ragged):
+            exact.append(len(parts[OFFSETS]) - 1)
+        elif isinstance(timing, Causal):
+            lengths = [len(parts[phase_part(phase)]) for phase in range(timing.phases)]
+            latents += [phase * timing.hop + 1 + (n - 1) * timing.stride for phase, n in enumerate(lengths) if n]
+        elif isinstance(timing, Segments):
+            latents.append(timing.first_frames[-1] + timing.length)
+        elif isinstance(timing, Rate):
+            sampled.append(math.ceil((rows + 1) * fps / timing.hz) - 1 if timing.hz >= fps else rows * fps // timing.hz)
+    return exact[0] if exact else max(latents) if latents else min(sampled, default=None)
+
+
+def _ragged(what: str, data: Any, offsets: Any) -> dict[str, np.ndarray]:
+    if offsets is None:
+        if not isinstance(data, list | tuple):
+            raise UsageError(f"{what}: Ragged() takes a list with an array for each frame, or offsets=")
+        frames = [as_array(values, what) for values in data]
+        return {MAIN: _joined(what, frames), OFFSETS: np.cumsum([0, *map(len, frames)], dtype=np.int64)}
+    values, edges = as_array(data, what), as_array(offsets, f"{what}, offsets")
+    whole = edges.ndim == 1 and edges.dtype.kind in "iu" and len(edges) > 0
+    if not whole or edges[0] != 0 or edges[-1] != len(values) or (edges[1:] < edges[:-1]).any():
+        raise UsageError(f"{what}: offsets must be whole numbers that rise from 0 to its {len(values)} rows")
+    return {MAIN: values, OFFSETS: edges.astype(np.int64)}
+
+
+def _joined(what: str, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    # An empty list says nothing about dtype or shape.
+    filled = [array for array in arrays if len(array)] or sorted(arrays, key=np.ndim)[-1:]
+    if len({(array.dtype, array.shape[1:]) for array in filled}) != 1:
+        raise UsageError(f"{what}: give at least one array, and all of them one dtype and row shape")
+    return np.concatenate(filled)

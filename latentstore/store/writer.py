@@ -1,0 +1,224 @@
+"""Writing clips from your own arrays or tensors."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from latentstore.errors import ConflictError, NotFoundError, UsageError
+from latentstore.format.commit import COMMIT_CLIPS, COMMIT_SECONDS, Committer, create_store
+from latentstore.format.provenance import encoder_id
+from latentstore.format.records import ClipRecord, StreamRecord
+from latentstore.format.schema import Schema
+from latentstore.storage.location import Location
+from latentstore.store.depot import Depot
+from latentstore.store.draft import ClipDraft, check_paths, check_rows
+from latentstore.store.names import check_id, check_stream_name, json_mapping, stream_list
+from latentstore.store.sink import describe
+from latentstore.store.stream import Stream, frames_covered, is_padded, stream_parts
+from latentstore.timeline import MAIN, PerFrame, Ragged, Rate, RateLike, Static, exact_rate, whole_number
+
+Parts = dict[str, np.ndarray]
+
+
+class Writer:
+    """Adds clips to the store at `url`, which it makes if the folder is new or empty.
+
+    Clips become visible in commits: every half minute while clips are added, and on `commit()` or `close()`. Leaving
+    the `with` block commits every finished clip, after an exception too. `add` may be called from several threads.
+
+    `replace` names streams whose provenance may differ from the store's. Readers keep the old encoder's data until
+    every clip that has the stream has been given the new.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        replace: Iterable[str] = (),
+    ) -> None:
+        location = Location(url, storage_options)
+        create_store(location)
+        self._committer = Committer(location, stream_list(replace))
+        self._committer.claim()
+        self._depot = Depot(self._committer.catalog)
+        self._schema = self._committer.catalog.schema
+        self._waiting: list[ClipRecord] = []
+        self._newest: dict[str, ClipRecord] = {}
+        self._committed_at = time.monotonic()
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def add(
+        self,
+        clip_id: str,
+        streams: Mapping[str, Any],
+        *,
+        fps: RateLike | None = None,
+        meta: Mapping[str, Any] | None = None,
+        mode: str = "create",
+        num_frames: int | None = None,
+    ) -> None:
+        """Write one clip. Each stream is a `Stream`, or a bare array or tensor with one row per frame.
+
+        `mode="create"` refuses an id that exists; `"update"` adds or replaces these streams and metadata keys and keeps
+        the rest; `"replace"` drops whatever the clip had. `num_frames` is needed only if no stream implies it.
+        """
+        check_id(clip_id)
+        try:
+            record = self._write(clip_id, streams, fps, json_mapping(meta, "meta"), mode, num_frames)
+        except (UsageError, ConflictError) as error:
+            raise type(error)(f"clip {clip_id!r}: {error}") from None
+        with self._lock:
+            self._waiting.append(record)
+            self._newest[clip_id] = record
+            if len(self._waiting) >= COMMIT_CLIPS or time.monotonic() - self._committed_at >= COMMIT_SECONDS:
+                self.commit()
+
+    def commit(self) -> int:
+        """Make the clips added so far visible, and return the store's version."""
+        with self._lock:
+            refused = self._committer.commit(self._waiting)
+            self._waiting, self._newest, self._committed_at = [], {}, time.monotonic()
+            self._committer.compact(only_if_due=True)
+            self._depot.catalog = self._committer.catalog
+            self._schema = self._committer.catalog.schema
+            if refused:
+                listed = "; ".join(f"clip {clip_id!r}: {reason}" for clip_id, reason in list(refused.items())[:10])
+                raise ConflictError(f"{len(refused)} clip(s) were not committed, and all others were. {listed}")
+            return self._committer.catalog.version.number
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        with self._committer:
+            self.commit()
+            self._committer.promote()
+        self._closed = True
+
+    def _write(
+        self,
+        clip_id: str,
+        given: Mapping[str, Any],
+        fps: RateLike | None,
+        meta: dict[str, Any],
+        mode: str,
+        num_frames: int | None,
+    ) -> ClipRecord:
+        previous, base = self._starting_point(clip_id, mode)
+        if not isinstance(given, Mapping) or not (given or base):
+            raise UsageError("streams must be a dict with at least one name and array")
+        streams = {check_stream_name(n): s if isinstance(s, Stream) else Stream(s) for n, s in given.items()}
+        arrays = {name: stream_parts(name, stream) for name, stream in streams.items()}
+        rate, frames = _length(streams, arrays, fps, num_frames, base)
+        schema = self._admit(streams, arrays, meta, frames, rate)
+
+        draft, statics = ClipDraft(self._depot, clip_id, previous), []
+        for name, stream in streams.items():
+            values = arrays[name][MAIN]
+            if isinstance(stream.timing, Static):
+                padded = is_padded(stream, values)
+                statics.append(self._depot.static(name, values, stream._encoding, padded, stream.tokens))
+                continue
+            sink = draft.open(name, stream.timing, stream._encoding)
+            for part, values in arrays[name].items():
+                sink.append(values, part)
+        facts = _observed(streams, arrays) | {"meta": {**base.meta, **meta} if base else meta}
+        if base:
+            facts = {key: getattr(base, key) for key in _CARRIED} | facts
+        kept = [old for old in (base.streams if base else ()) if _outlives(old, streams, schema)]
+        return draft.finish(rate, frames, [*statics, *kept], **facts)
+
+    def _starting_point(self, clip_id: str, mode: str) -> tuple[ClipRecord | None, ClipRecord | None]:
+        """The write that this one follows, and the same again if its content is to be kept."""
+        if self._closed:
+            raise UsageError("this Writer is closed; make a new one")
+        if mode not in ("create", "update", "replace"):
+            raise UsageError(f"mode = {mode!r} is unknown; use 'create', 'update' or 'replace'")
+        with self._lock:
+            previous = self._newest.get(clip_id) or self._committer.catalog.record(clip_id)
+        exists = previous is not None and not previous.deleted
+        if exists and mode == "create":
+            raise ConflictError("it exists already; pass mode='update' to add to it, or mode='replace'")
+        if not exists and mode == "update":
+            raise NotFoundError(f"there is no clip {clip_id!r} to update; check the id, or pass mode='create'")
+        return previous, previous if mode == "update" else None
+
+    def _admit(
+        self, streams: Mapping[str, Stream], arrays: Mapping[str, Parts], meta: dict, frames: int, fps: Fraction
+    ) -> Schema:
+        """Refuse what can be refused before any byte is written."""
+        for name, stream in streams.items():
+            check_rows(name, stream.timing, {part: len(rows) for part, rows in arrays[name].items()}, frames, fps)
+        check_paths((name, arrays[name], stream._encoding.codec) for name, stream in streams.items())
+        with self._lock:
+            schema = self._schema.with_meta(meta)
+            for name, stream in streams.items():
+                values = arrays[name][MAIN]
+                describe(name, stream.timing, values, stream._encoding)
+                masked = isinstance(stream.timing, Static) and is_padded(stream, values)
+                second = f"{name}_mask" if masked else f"{name}_offsets" if isinstance(stream.timing, Ragged) else None
+                schema = schema.with_stream(name, stream._encoding.provenance, second, name in self._committer.replace)
+            self._schema = schema
+        return schema
+
+
+_CARRIED = ("valid_frames", "height", "width", "loudness_db", "sources")
+
+
+def _outlives(old: StreamRecord, streams: Mapping[str, Stream], schema: Schema) -> bool:
+    """Whether an update keeps a stream: one it does not name, or the one that its replacement has yet to displace."""
+    if old.name not in streams:
+        return True
+    return old.encoder == schema.streams[old.name].encoder != encoder_id(streams[old.name]._encoding.provenance)
+
+
+def _length(
+    streams: Mapping[str, Stream],
+    arrays: Mapping[str, Parts],
+    fps: RateLike | None,
+    num_frames: int | None,
+    base: ClipRecord | None,
+) -> tuple[Fraction, int]:
+    rate = None if fps is None else exact_rate(fps)
+    frames = None if num_frames is None else whole_number(num_frames, "num_frames", 1)
+    if base:
+        if rate not in (None, base.fps) or frames not in (None, base.num_frames):
+            raise UsageError(
+                f"it has {base.num_frames} frames at {base.fps} fps, which an update cannot change; use mode='replace'"
+            )
+        return base.fps, base.num_frames
+    if rate is None:
+        raise UsageError("a new clip needs fps=; for an audio-only clip, pass its sample rate")
+    frames = frames or frames_covered([(stream.timing, arrays[name]) for name, stream in streams.items()], rate)
+    if not frames:
+        raise UsageError("its streams cover no frames; add rows, or pass num_frames= if they are all static")
+    return rate, frames
+
+
+def _observed(streams: Mapping[str, Stream], arrays: Mapping[str, Parts]) -> dict[str, Any]:
+    """The picture size and the loudness, from the first stream that looks like frames and like a waveform."""
+    facts: dict[str, Any] = {}
+    for name, stream in reversed(list(streams.items())):
+        values = arrays[name][MAIN]
+        if isinstance(stream.timing, PerFrame) and values.dtype == np.uint8 and values.shape[3:] == (3,):
+            facts |= {"height": values.shape[1], "width": values.shape[2]}
+        if isinstance(stream.timing, Rate) and values.ndim == 1 and values.dtype == np.float32 and len(values):
+            with np.errstate(all="ignore"):
+                power = float(np.mean(np.square(values), dtype=np.float64))
+            facts["loudness_db"] = 10 * math.log10(max(power, 1e-12)) if math.isfinite(power) else None
+    return facts

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+import latentstore as ls
+from latentstore.format import shards
+from tests.support.stores import same_bits, talking_clip
+
+FRAMES = np.broadcast_to(np.arange(0, 205, 5, dtype=np.uint8)[:, None, None, None], (41, 15, 17, 3))
+
+
+@pytest.fixture
+def clip(tmp_path):
+    with ls.Writer(tmp_path) as writer:
+        writer.add("c", talking_clip(0) | {"frames": ls.Stream(FRAMES, codec="h264")}, fps=25)
+    return ls.open(tmp_path)["c"]
+
+
+@pytest.mark.parametrize("compress", [True, False])
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int16"])
+def test_shards_are_byte_for_byte_what_zarr_python_writes(tmp_path, dtype, compress):
+    values = np.random.default_rng(0).integers(0, 9, (23, 40, 5)).astype(dtype)
+    with mock.patch.object(shards, "SHARD_BYTES", 1000), ls.Writer(tmp_path / "ours") as writer:
+        writer.add("c", {"x": ls.Stream(values, chunk_rows=2, compress=compress)}, fps=25)
+    ours, theirs = Path(ls.open(tmp_path / "ours")["c"].url("x")), tmp_path / "theirs"
+    theirs.mkdir()
+    (theirs / "zarr.json").write_bytes((ours / "zarr.json").read_bytes())
+    with zarr.config.set({"array.write_empty_chunks": True}):
+        zarr.open_array(theirs, mode="r+")[...] = values
+
+    def files(folder):
+        return {path.relative_to(folder): path.read_bytes() for path in (folder / "c").rglob("*") if path.is_file()}
+
+    assert len(files(ours)) > 1
+    assert files(ours) == files(theirs)
+
+
+def test_stock_zarr_walks_from_the_root_to_every_array(clip, tmp_path):
+    root = zarr.open_group(tmp_path, mode="r")
+    assert root.metadata.consolidated_metadata is None
+    for stream in ("latents", "text_emb"):
+        node = root
+        for name in Path(clip.url(stream)).relative_to(tmp_path).parts:
+            node = node[name]
+        assert node.attrs["latentstore"]["stream"] == stream
+    assert list(zarr.open_group(tmp_path / "catalog", mode="r").attrs) == []
+
+
+def test_stock_xarray_opens_a_clip_and_its_video(clip):
+    assert set(xr.open_zarr(clip.url(), consolidated=True)) == {"audio", "audio_emb", "latents", "latents_heads"}
+    frames = xr.open_zarr(clip.url() + "/video", consolidated=True)["frames"].values
+    assert same_bits(frames, clip.read(streams="frames")["frames"])
+    assert np.abs(frames.astype(int) - FRAMES).max() <= 3
+
+
+def test_stock_zarr_finds_the_video_codec_and_needs_it_for_nothing_else(clip):
+    script = f"""
+import sys, zarr
+assert zarr.open_group({clip.url()!r}, mode="r")["audio"].shape == (41 * 640,)
+assert "latentstore" not in sys.modules
+assert zarr.open_array({clip.url("frames")!r}, mode="r")[40].shape == (15, 17, 3)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,141 @@
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+
+import latentstore as ls
+from tests.support.stores import BF16, same_bits, talking_clip, write_rows
+
+ROWS = np.zeros((9, 2), np.float32)
+
+
+def test_tensors_go_in_and_real_bfloat16_comes_out(tmp_path):
+    tensor = torch.randn(6, 5, 3, dtype=torch.bfloat16, requires_grad=True).transpose(1, 2)
+    with ls.Writer(tmp_path) as writer:
+        writer.add("c", {"x": tensor, "big": np.arange(6, dtype=">i4")}, fps="30000/1001")
+    clip = ls.open(tmp_path)["c"]
+    window = clip.read()
+    assert (clip.fps, clip.num_frames, window["x"].dtype) == (Fraction(30000, 1001), 6, BF16)
+    assert window["x"].astype(np.float32).tolist() == tensor.float().tolist()
+    assert window["big"].tolist() == list(range(6))
+
+
+def test_any_fsspec_url_works():
+    url = f"memory://{uuid.uuid4().hex}/talk"
+    write_rows(url, ["a"], 3)
+    assert ls.open(url)["a"].read(1, 2)["x"].tolist() == [[3, 3], [3, 3]]
+
+
+def test_update_writes_only_the_new_stream_and_an_open_store_keeps_its_version(tmp_path):
+    write_rows(tmp_path, ["c"], 1, meta={"a": 1, "b": 2})
+    before = ls.open(tmp_path)
+    with ls.Writer(tmp_path) as writer:
+        writer.add("c", {"y": np.arange(4)}, meta={"b": 3}, mode="update")
+    clip = ls.open(tmp_path)["c"]
+    assert (set(clip.read()), clip.meta) == ({"x", "y"}, {"a": 1, "b": 3})
+    assert clip.url("x") == before["c"].url("x")
+    assert list(before["c"].streams) == list(ls.open(tmp_path, version=before.version)["c"].streams) == ["x"]
+
+
+def test_replace_drops_what_the_clip_had_and_create_refuses_to(tmp_path):
+    write_rows(tmp_path, ["c"], meta={"a": 1})
+    with ls.Writer(tmp_path) as writer:
+        with pytest.raises(ls.ConflictError, match="clip 'c': it exists"):
+            writer.add("c", {"y": ROWS}, fps=25)
+        with pytest.raises(ls.NotFoundError, match="'d'"):
+            writer.add("d", {"y": ROWS}, mode="update")
+        writer.add("c", {"y": ROWS}, fps=30, mode="replace")
+        writer.add("c", {"z": ROWS}, mode="update")
+    store = ls.open(tmp_path)
+    assert (len(store), set(store["c"].streams), store["c"].meta, store["c"].fps) == (1, {"y", "z"}, {}, 30)
+
+
+def test_finished_clips_are_kept_when_the_block_raises(tmp_path):
+    with pytest.raises(KeyboardInterrupt), ls.Writer(tmp_path) as writer:
+        writer.add("done", {"x": ROWS}, fps=25)
+        assert len(ls.open(tmp_path)) == 0
+        raise KeyboardInterrupt
+    assert ls.open(tmp_path).ids == ["done"]
+
+
+def test_threads_may_share_a_writer(tmp_path):
+    with ls.Writer(tmp_path) as writer, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: writer.add(f"c{n}", talking_clip(n, 9), fps=25), range(8)))
+    store = ls.open(tmp_path)
+    assert all(same_bits(store[f"c{n}"].read()["audio"], talking_clip(n, 9)["audio"].data) for n in range(8))
+
+
+def test_a_static_stream_is_stored_once_across_clips_and_writers(tmp_path):
+    for clip_id, value in (("a", 1), ("b", 1), ("c", 2)):
+        with ls.Writer(tmp_path) as writer:
+            for copy in "12":
+                writer.add(clip_id + copy, {"x": ROWS, "text": ls.Stream(ROWS + value, ls.Static())}, fps=25)
+    assert len(list(tmp_path.glob("shared/*/*/text"))) == 2
+    assert [ls.open(tmp_path)[clip_id].read()["text"][0, 0] for clip_id in ("a1", "b2", "c1")] == [1, 1, 2]
+
+
+def test_any_id_is_safe_and_stays_as_typed(tmp_path):
+    ids = ["../x", "/etc/x", "A", "a", "007", "1e5", "NA", "zarr.json", "a\nb", "日本語", ".", "x" * 1000, "a*[b]?"]
+    for value, clip_id in enumerate(ids):
+        write_rows(tmp_path / "store", [clip_id], value)
+    store = ls.open(tmp_path / "store")
+    assert store.ids == sorted(ids)
+    assert [store[clip_id].read()["x"][0, 0] for clip_id in ids] == list(range(len(ids)))
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+@pytest.mark.parametrize(
+    ("streams", "message"),
+    [
+        ({"x": ROWS, "y": ROWS[:8]}, "stream 'y' has 8 rows, but 9 frames"),
+        ({"x": ROWS, "audio": ls.Stream(np.zeros(5000), ls.Rate(16_000))}, "has 5000 rows.*need 5760"),
+        ({"x": ROWS, "audio": ls.Stream(np.zeros(17_280), ls.Rate(16_000))}, "has 17280 rows.*need 5760"),
+        ({"x": ROWS, "z": ls.Stream(ROWS[:2], ls.Causal(4))}, "has 2 rows.*need 3"),
+        ({"x": ROWS, "z": ls.Stream(ROWS[:3], ls.Causal(4), heads=ROWS[:2])}, "2 rows of heads"),
+        ({"x": ROWS, "z": ls.Stream(ROWS[:3], ls.Causal(4), heads=np.zeros((3, 2)))}, "in its heads"),
+        ({"x": ROWS, "z": ls.Stream(ROWS[:2], ls.Segments(5, [6], 4))}, "runs past"),
+        ({"x": ls.Stream(ROWS, ls.Ragged(), offsets=[0, 5, 3, 9])}, "offsets must"),
+        ({"x": ls.Stream(ROWS, codec="h264")}, "H.264 takes uint8"),
+        ({"x": np.array(["a"])}, "cannot be stored"),
+        ({"x": [[1], [1, 2]]}, "not a rectangular"),
+        ({"start": ROWS}, "reserved"),
+        ({"../x": ROWS}, "must be a letter"),
+        ({"x": ROWS, "X": ROWS}, "both be stored"),
+        ({"t": ls.Stream(ROWS, ls.Static()), "t_mask": ROWS}, "collides"),
+        ({"t": ls.Stream(ROWS, ls.Static())}, "num_frames="),
+        ({}, "at least one"),
+    ],
+)
+def test_bad_streams_are_refused_by_name_and_nothing_is_written(tmp_path, streams, message):
+    with ls.Writer(tmp_path) as writer, pytest.raises(ls.LatentStoreError, match=f"clip 'c': .*{message}"):
+        writer.add("c", streams, fps=25)
+    assert not (tmp_path / "clips").exists()
+    assert not ls.open(tmp_path).streams
+
+
+def test_an_audio_only_clip_ticks_at_its_sample_rate(tmp_path):
+    wave = np.linspace(-1, 1, 24_000, dtype=np.float32)
+    with ls.Writer(tmp_path) as writer:
+        writer.add("c", {"audio": ls.Stream(wave, ls.Rate(48_000))}, fps=48_000)
+    assert same_bits(ls.open(tmp_path)["c"].read(23_001)["audio"], wave[23_001:])
+
+
+def test_readers_keep_the_old_encoder_until_the_new_one_is_complete(tmp_path):
+    def write(ids, model, mode, **options):
+        with ls.Writer(tmp_path, **options) as writer:
+            for clip_id in ids:
+                stream = ls.Stream(ROWS + model, provenance={"model": model, "inputs": clip_id})
+                writer.add(clip_id, {"z": stream}, fps=25, mode=mode)
+        store = ls.open(tmp_path)
+        return [store[clip_id].read()["z"][0, 0] for clip_id in store], store.streams["z"]
+
+    write("ab", 1, "create")
+    with pytest.raises(ls.ConflictError, match=r"another encoder \(model: 1 -> 2\).*--replace z"):
+        write("a", 2, "update")
+    assert write("a", 2, "update", replace=["z"]) == ([1, 1], {"model": 1})
+    assert write("b", 2, "update") == ([2, 2], {"model": 2})
+    # What the first encoder once wrote may be gone by now, so it does not count as done.
+    assert write("b", 1, "update", replace=["z"]) == ([2, 2], {"model": 2})
