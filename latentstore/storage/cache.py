@@ -5,12 +5,14 @@ import fcntl
 import hashlib
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from latentstore.errors import UsageError
 from latentstore.storage.backend import Buffer
+from latentstore.storage.process import shared
 from latentstore.storage.scatter import IOV_MAX, read_at, skip, total_size
 from latentstore.storage.sizes import parse_size
 
@@ -20,7 +22,8 @@ _MIRROR = re.compile(r"[0-9a-f]{32}\.chunks")
 _BLOCK = 4096
 # Eviction lists every file, so it frees this much more than it must, to run seldom.
 _SPARE_SHARE = 0.1
-_LOCK_WAIT_SECONDS = 1.0
+# A stopped process, or a long eviction, must not hold up training: after this wait a write is dropped.
+_LOCK_WAIT_SECONDS = 2.0
 
 
 class ChunkCache:
@@ -57,8 +60,8 @@ class ChunkCache:
         except OSError:
             return False
         if done < size:
-            for view in map(memoryview, skip(buffers, done)):
-                if view.nbytes:
+            for buffer in skip(buffers, done):
+                if (view := memoryview(buffer)).nbytes:
                     view.cast("B")[:] = bytes(view.nbytes)
         return True
 
@@ -106,18 +109,21 @@ class ChunkCache:
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[int]:
         """The file with the running total, locked. The kernel unlocks it if this process dies."""
-        with _opened(f"{self._root}/total", os.O_RDWR | os.O_CREAT) as ledger:
-            give_up = time.monotonic() + _LOCK_WAIT_SECONDS
+        give_up = time.monotonic() + _LOCK_WAIT_SECONDS
+        # Threads queue here, so that only one per process polls the file lock.
+        turn = shared(("cache", self._root), threading.Lock)
+        with contextlib.ExitStack() as held:
+            if not turn.acquire(timeout=_LOCK_WAIT_SECONDS):
+                raise TimeoutError
+            held.callback(turn.release)
+            ledger = held.enter_context(_opened(f"{self._root}/total", os.O_RDWR | os.O_CREAT))
             while not _try_lock(ledger):
-                # A stopped process, or a long eviction, must not hold up training.
                 if time.monotonic() > give_up:
                     raise TimeoutError
-                time.sleep(0.002)
-            try:
-                yield ledger
-            finally:
-                # Closing is not enough: a child forked meanwhile shares the lock.
-                fcntl.flock(ledger, fcntl.LOCK_UN)
+                time.sleep(0.001)
+            # Closing is not enough: a child forked meanwhile shares the lock.
+            held.callback(fcntl.flock, ledger, fcntl.LOCK_UN)
+            yield ledger
 
     def _evict(self, needed: int) -> int:
         """Recount, make room for `needed` bytes and some to spare, and return the new total."""

@@ -1,9 +1,19 @@
+import functools
 import random
 
+import botocore.session
 import pytest
 
 from latentstore.storage.location import Location
 from tests.support.proxy import Proxy
+
+_one_loader = functools.cache(botocore.session.create_loader)
+
+
+@pytest.fixture(autouse=True)
+def _parse_botocores_models_once(monkeypatch):
+    """Most tests here make a client of their own, and parsing would be half of their time."""
+    monkeypatch.setattr(botocore.session, "create_loader", _one_loader)
 
 
 @pytest.fixture

@@ -54,6 +54,7 @@ class Proxy:
         self.peak_in_flight = 0
         self.delay = 0.0
         self.ignore_conditions = False
+        self.region = None  # If set, requests signed for any other region are redirected.
         self._upstream = urllib.parse.urlsplit(s3.endpoint).netloc
         self._lock = threading.Lock()
         self._closing = threading.Event()
@@ -183,6 +184,8 @@ class _Handler(BaseHTTPRequestHandler):
         fault = request.fault or ""
         if fault in ("reset", "stall"):
             return None
+        if (region := self.proxy.region) and f"/{region}/s3/" not in request.headers["authorization"]:
+            return 301, [("x-amz-bucket-region", region)], b"<Error><Code>PermanentRedirect</Code></Error>"
         if fault == "expired" or fault.isdigit():
             status = 400 if fault == "expired" else int(fault)
             code = "ExpiredToken" if fault == "expired" else _CODES.get(status, "Injected")

@@ -96,7 +96,7 @@ class TlsConnection(Connection):
                 if size:
                     view = view.cast("B")
                 while at < size:
-                    got: int = read(size - at, view[at:])  # type: ignore[assignment, arg-type]
+                    got: int = read(size - at, view[at:])  # type: ignore[assignment]
                     if not got:
                         return done
                     at += got

@@ -109,6 +109,14 @@ def test_the_region_is_the_one_botocore_signed_for(warm, proxy):
     assert [("/ap-south-2/s3/" in r.headers["authorization"], is_direct(r)) for r in proxy.requests] == [(True, True)]
 
 
+def test_a_redirect_to_another_region_is_followed_and_remembered(warm, proxy, blob):
+    location = warm()
+    proxy.region = "eu-north-1"
+    assert [location.get_range("blob", 1, 5) for _ in range(2)] == [blob[1:6]] * 2
+    seen = [(request.status, is_direct(request)) for request in proxy.requests]
+    assert seen == [(301, True), (301, False), (206, False), (206, True)]
+
+
 def test_public_buckets_are_read_unsigned(proxy, s3):
     bucket = f"public-{s3.url[-8:]}"
     stock = s3fs.S3FileSystem(**s3.options, skip_instance_cache=True)
