@@ -1,0 +1,157 @@
+"""A summary of a store, from whole columns of its catalog. No clip's own objects are read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow.compute as pc
+
+from latentstore.format.catalog import Catalog
+from latentstore.format.provenance import differences
+from latentstore.format.records import StreamSpec, parse_spec
+from latentstore.format.schema import Slot
+from latentstore.store.store import Store
+from latentstore.timeline import Causal, Segments, Timing
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """Another encoder that takes over a stream's name once `lacking` reaches 0."""
+
+    encoder: str
+    differences: tuple[str, ...]
+    clips: int
+    lacking: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class StreamOverview:
+    """One stream over all clips. Each tuple holds the distinct values, the commonest first."""
+
+    name: str
+    clips: int
+    nbytes: int  # as stored; an array that clips share counts once
+    timings: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    shapes: tuple[tuple[int | None, ...], ...]  # None for a time axis
+    codecs: tuple[str, ...]
+    encoder: str  # the model's name; empty if the provenance gives none
+    provenance: Mapping[str, Any]
+    exact: str | None  # for latents: which of them equal a fresh encode of the window
+    note: str | None
+    replacement: Replacement | None
+
+
+@dataclass(frozen=True)
+class Overview:
+    url: str
+    version: int
+    clips: int
+    hours: float
+    nbytes: int
+    recipe: str | None
+    columns: Mapping[str, str]  # metadata: "bool", "int", "float" or "text"
+    tags: Mapping[str, int]
+    streams: tuple[StreamOverview, ...]
+
+
+def overview(store: Store) -> Overview:
+    catalog, version = store._catalog, store._catalog.version
+    streams = tuple(_stream(catalog, slot) for slot in catalog.schema.streams.values())
+    seconds = pc.sum(store._table.column("duration")).as_py() if len(store) else 0
+    recipe = None if version.recipe is None else str(version.recipe.get("name", "recipe"))
+    nbytes = sum(stream.nbytes for stream in streams)
+    columns, tags = dict(catalog.schema.columns), dict(version.tags)
+    return Overview(store.url, version.number, len(store), seconds / 3600, nbytes, recipe, columns, tags, streams)
+
+
+def encoder_name(provenance: Mapping[str, Any]) -> str:
+    model = provenance.get("model")
+    return str((model.get("name") if isinstance(model, Mapping) else model) or "")
+
+
+def timing_name(timing: Timing) -> str:
+    """A timing without what differs from clip to clip."""
+    if isinstance(timing, Segments):
+        return f"Segments({timing.length}, stride={timing.stride})"
+    if isinstance(timing, Causal):
+        return f"Causal({timing.stride}{f', phases={timing.phases}' if timing.phases > 1 else ''})"
+    return repr(timing)
+
+
+def exactness(provenance: Mapping[str, Any], specs: Iterable[StreamSpec]) -> str | None:
+    """The encoder's own word on which latents are exact, or else what follows from their timing."""
+    if provenance.get("exact"):
+        return str(provenance["exact"])
+    return "; in other clips, ".join(_distinct(filter(None, map(_exactness, specs)))) or None
+
+
+def _exactness(spec: StreamSpec) -> str | None:
+    timing = spec.timing
+    if isinstance(timing, Segments):
+        return "every window is a segment that was encoded on its own"
+    if not isinstance(timing, Causal):
+        return None
+    first = "a window that starts at 0" if timing.phases == 1 else f"a window that starts before frame {timing.stride}"
+    if spec.heads:
+        return f"{first}, and every window's first latent; the others saw more history than a fresh encode"
+    if timing.allow_slices:
+        return f"only {first}; the others are plain slices, whose first latent is of the wrong kind"
+    return f"{first}; with no heads, no other is served"
+
+
+def _stream(catalog: Catalog, slot: Slot) -> StreamOverview:
+    specs = _specs(catalog, slot)
+    clips, nbytes = _totals(catalog, slot)
+    return StreamOverview(
+        slot.name,
+        clips,
+        nbytes,
+        _distinct(timing_name(spec.timing) for spec in specs),
+        _distinct(spec.dtype for spec in specs),
+        _distinct((spec.static_rows, *spec.row_shape) for spec in specs),
+        _distinct(spec.codec for spec in specs),
+        encoder_name(slot.provenance),
+        slot.provenance,
+        exactness(slot.provenance, specs),
+        str(slot.provenance["note"]) if slot.provenance.get("note") else None,
+        _replacement(catalog, slot),
+    )
+
+
+def _specs(catalog: Catalog, slot: Slot) -> list[StreamSpec]:
+    if not len(catalog):
+        return []
+    column = catalog.column(slot.column("spec")).combine_chunks()
+    counts = np.bincount(column.indices.drop_null().to_numpy())
+    return [parse_spec(column.dictionary[at].as_py()) for at in np.argsort(-counts, kind="stable") if counts[at]]
+
+
+def _totals(catalog: Catalog, slot: Slot) -> tuple[int, int]:
+    if not len(catalog):
+        return 0, 0
+    sizes, contents = (catalog.column(slot.column(field)) for field in ("bytes", "content"))
+    _, firsts = np.unique(contents.drop_null().to_numpy(), return_index=True)
+    shared = sizes.filter(contents.is_valid()).to_numpy()[firsts].sum()
+    return len(sizes) - sizes.null_count, int(shared) + (pc.sum(sizes.filter(contents.is_null())).as_py() or 0)
+
+
+def _replacement(catalog: Catalog, old: Slot) -> Replacement | None:
+    new = catalog.schema.incoming.get(old.name)
+    if new is None:
+        return None
+    clips, nbytes = _totals(catalog, new)
+    before, after = (catalog.column(slot.column("bytes")) for slot in (old, new))
+    lacking = pc.sum(pc.and_(before.is_valid(), after.is_null())).as_py() or 0
+    changes = tuple(differences(old.provenance, new.provenance))
+    return Replacement(encoder_name(new.provenance), changes, clips, lacking, nbytes)
+
+
+def _distinct(values: Iterable[T]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys(values))
