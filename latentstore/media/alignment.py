@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
-
 import numpy as np
 
 from latentstore.errors import MediaError
@@ -26,24 +24,23 @@ def align(side: SideFile, video: Video, *, any_length: bool = False) -> np.ndarr
     in_cut = len(source) - numbers[0]
     if video.cut.end_seconds is not None:
         end = video.origin + len(numbers) / video.fps - 1 / (2 * source.fps)
-        in_cut = sum(frame.time < end for frame in source.times()) - numbers[0]
+        in_cut = source.count_before(end) - numbers[0]
     # Each way to read the side: how many pictures it should then have, their numbers, and whether its rate agrees.
     readings = [
         (len(source), numbers, same_rate),
         (len(numbers), np.arange(len(numbers)), side.fps in (None, video.fps)),
         (in_cut, numbers - numbers[0], same_rate),
     ]
-    # Tools that write one mask per frame often put any rate on it, so a count that equals the source's settles it.
-    if count == len(source):
-        return numbers
     for tolerance in range(TOLERANCE_FRAMES + 1):
         for expected, rows, rate_agrees in readings:
             if rate_agrees and abs(count - expected) <= tolerance:
                 if tolerance:
                     side.notes.append(f"{side.name}: it has {count} frames where its clip has {expected}")
                 return rows[rows < count] if any_length else np.minimum(rows, count - 1)
+        if count == len(source):
+            return numbers  # Tools that write one mask per frame often put any rate on it.
 
-    last = deque(source.times(), maxlen=1)[0].end
+    last = source.timing(len(source) - 1).end
     source_seconds, clip_seconds = float(last - source.first.time), float(len(numbers) / video.fps)
     has, rows = f"{count} frames", numbers[numbers < count]
     if side.fps is not None:

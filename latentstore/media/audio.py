@@ -148,9 +148,9 @@ def _place(frames: Iterator[Timed], zero: Fraction, longest: Fraction | None, sp
             cursor += coming.item.samples / coming.item.sample_rate
         shift = shifts[0]
         if placed:
-            shift = min(shifts) if shift > 0 else max(shifts)
+            shift = max(0, min(shifts)) + min(0, max(shifts))
             least = _SHIFT_SECONDS if len(ahead) == _CONFIRMING_PACKETS else _UNCONFIRMED_SHIFT_SECONDS
-            if abs(shift) < least or shift * shifts[0] < 0:
+            if abs(shift) < least:
                 shift = 0
             elif shift > _UNCONFIRMED_SHIFT_SECONDS and spool.seconds < stop - _MARGIN_SECONDS:
                 track.note("its sound has gaps, which are kept as silence")

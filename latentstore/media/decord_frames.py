@@ -12,6 +12,9 @@ from latentstore.media.container import open_file
 from latentstore.media.pictures import Pictures
 from latentstore.media.track import VideoTrack
 
+# decord seeks even for frame 0, and in MPEG program and transport streams lands a group of pictures late.
+_SEEKS_EXACTLY = ("mov", "matroska", "avi", "flv")
+
 
 def decord_frames(
     track: VideoTrack, pictures: Pictures, runs: Iterable[tuple[int, int]]
@@ -28,6 +31,8 @@ def decord_frames(
         return MediaError(f'{track.name}: decord {cause}; use decoder = "av"')
 
     first = track.first.item
+    if track.demuxer not in _SEEKS_EXACTLY:
+        raise refusal(f"may start at the wrong frame in {track.demuxer} files")
     if (pictures.transposed + pictures.flip_x + pictures.flip_y) % 2:
         raise refusal("does not apply its flip tag")
     if first.color_trc in hdr.TRANSFERS:

@@ -17,7 +17,13 @@ from latentstore.timeline import exact_rate, whole_number
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]  # x, y, width, height
 
-_FLAGS = {"area": cv2.INTER_AREA, "linear": cv2.INTER_LINEAR, "cubic": cv2.INTER_CUBIC, "nearest": cv2.INTER_NEAREST}
+_FLAGS = {
+    "area": cv2.INTER_AREA,
+    "linear": cv2.INTER_LINEAR,
+    "cubic": cv2.INTER_CUBIC,
+    "nearest": cv2.INTER_NEAREST_EXACT,  # By pixel centres, like the three above.
+    "nearest corner": cv2.INTER_NEAREST,
+}
 
 
 @dataclass(frozen=True)

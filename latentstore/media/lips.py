@@ -46,7 +46,7 @@ def open_lip_masks(
         for top, bottom, left, right in _fill_gaps(found)[rows]:
             mask = np.zeros(shape, np.uint8)
             mask[top : bottom + 1, left : right + 1] = 1
-            yield video.placement.apply(mask, "nearest")
+            yield video.placement.apply(mask, "nearest corner")
 
     return Side(file, video, masks(), None if file.still else len(rows))
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
+from tokenize import TokenError
 from typing import IO, Literal, Protocol
 
 import numpy as np
@@ -71,7 +72,7 @@ class _PictureFile:
 
     def seconds(self) -> np.ndarray:
         zero, seconds = self._track.first.time, np.empty(len(self) + 1)
-        for time, end, number in self._track.times():
+        for time, end, number in map(self._track.timing, range(len(self))):
             seconds[number : number + 2] = time - zero, end - zero
         return seconds
 
@@ -79,7 +80,7 @@ class _PictureFile:
         if self.still:
             yield self._convert(self._track.first.item)
             return
-        start = next(frame.time for frame in self._track.times() if frame.item == first) if first else None
+        start = self._track.timing(first).time if first else None
         with closing(self._track.frames(start)) as frames:
             yield from (self._convert(frame.item) for frame in frames if start is None or frame.time >= start)
 
@@ -174,7 +175,7 @@ class _ArrayFile:
                 major, _ = np.lib.format.read_magic(stream)
                 read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
                 yield stream, *read_header(stream)
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError, RuntimeError) as error:
+        except (zipfile.BadZipFile, zlib.error, TokenError, EOFError, ValueError, OSError, RuntimeError) as error:
             raise damaged(self.name, f"it is not a readable NumPy array ({error})") from None
 
     def _member(self, members: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
 import itertools
 from array import array
@@ -67,8 +68,8 @@ class Track:
             raise MediaError(f"{self.name}: FFmpeg has no decoder for its {self.kind}; re-encode the file")
         return stream
 
-    def _length(self, frame: Any, tick: Fraction) -> Fraction:
-        return Fraction(frame.samples, frame.sample_rate)
+    def _end(self, time: Fraction, frame: Any) -> Fraction:
+        return time + Fraction(frame.samples, frame.sample_rate)
 
     def _decoder(self, stream: Any) -> Any:
         # Ingest runs clips side by side, and threaded decoders lose some reports of damage.
@@ -80,7 +81,7 @@ class Track:
         with open_container(self.path, self.name) as container:
             stream = self._stream(container)
             tick = stream.time_base
-            packets: Iterator[Any] = container.demux(stream)
+            packets = _packets(container, stream)
             if seek is not None:
                 if stream.start_time is None or seek <= stream.start_time * tick:
                     return
@@ -89,47 +90,60 @@ class Track:
                 except (av.FFmpegError, OverflowError):
                     return
                 packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, packets)
-            frames = self._decode(self._decoder(stream), packets, tick)
-            # AVI has only decoding times, which a decoder hands back shuffled.
-            shuffled = container.format.name == "avi" and self.kind == "video"
+            frames = self._decode(stream, packets, sought=seek is not None)
+            shuffled = _has_only_decoding_times(container, stream)
+            # These formats store no times. FFmpeg counts them up, and miscounts where the sample rate changes.
+            counted = container.format.name in ("mp3", "aac")
             last: Timed | None = None
             for stamp, frame in _sort_stamps(frames) if shuffled else ((frame.pts, frame) for frame in frames):
                 if stamp is None and last is None and seek is not None:
                     return
+                if counted and last and not self.failed_packets:
+                    stamp = None
                 time = stamp * tick if stamp is not None else last.end if last else Fraction(0)
                 if last and not -1 <= time - last.time <= limits.MAX_GAP_SECONDS:
                     raise MediaError(
                         f"{self.name}: its {self.kind} timestamps jump from {float(last.time):.2f} s to "
                         f"{float(time):.2f} s, as in files joined end to end; re-encode it, or split it there"
                     )
-                last = Timed(time, time + self._length(frame, tick), frame)
+                last = Timed(time, self._end(time, frame), frame)
                 yield last
             # FLAC has no byte lengths to check, but it does have an exact count of samples.
             exact = container.format.name == "flac" and stream.duration
             if exact and last and last.end < stream.duration * tick:
                 raise damaged(self.name, f"it ends at {float(last.end):.2f} s of {float(stream.duration * tick):.2f} s")
 
-    def _decode(self, decoder: Any, packets: Iterable[Any], tick: Fraction) -> Iterator[Any]:
-        """Damage before the first good frame is a recording that began in mid-stream; later it is reported."""
+    def _decode(self, stream: Any, packets: Iterable[Any], sought: bool) -> Iterator[Any]:
+        """Damage is reported, except before the first key frame, where it is a recording that began in mid-stream."""
+        decoder, tick, video = self._decoder(stream), stream.time_base, self.kind == "video"
+        # A key frame that is damaged loses its flag, but not its entry in the index.
+        index = stream.index_entries
+        keyed = video and stream.container.format.name.startswith("mov") and len(index) > 0 and index[0].is_keyframe
         begun, failures = False, 0
         for packet in packets:
             if not packet.size and packet.dts is not None:
                 continue  # A placeholder for a dropped frame; an empty packet would end the decoder.
+            keyed = keyed or (video and packet.is_keyframe)
             try:
                 frames = decoder.decode(packet)
-                bad = self.kind == "video" and (packet.is_corrupt or any(frame.is_corrupt for frame in frames))
+                bad = video and (packet.is_corrupt or any(frame.is_corrupt for frame in frames))
             except av.FFmpegError:
-                frames, bad = [], True
-            self.failed_packets += bad
-            if bad and begun:
-                failures += 1
-                if self.kind == "video" or failures > _MAX_BAD_SOUND_PACKETS:
-                    where = "at its end" if packet.pts is None else f"near {float(packet.pts * tick):.2f} s"
-                    raise damaged(self.name, f"its {self.kind} does not decode {where}")
-                self.note("a few sound packets do not decode; silence takes their place")
+                bad = True
             if not bad:
                 begun = begun or bool(frames)
                 yield from frames
+                continue
+            self.failed_packets += 1
+            if video and sought and not begun:
+                return  # The seek landed badly.
+            if begun or keyed:
+                failures += 1
+                if video or failures > _MAX_BAD_SOUND_PACKETS:
+                    where = "at its end" if packet.pts is None else f"near {float(packet.pts * tick):.2f} s"
+                    raise damaged(self.name, f"its {self.kind} does not decode {where}")
+                self.note("a few sound packets do not decode; silence takes their place")
+            elif video:
+                self.note("its first frames do not decode; the clip begins at the first that does")
 
 
 class VideoTrack(Track):
@@ -142,13 +156,16 @@ class VideoTrack(Track):
             context = stream.codec_context
             limits.check_size(context.height, context.width, name)
             self.is_image = is_image(container)
+            self.demuxer: str = container.format.name.split(",")[0]
             self.codec: str = context.codec.canonical_name
             self.profile: str | None = context.profile
             self.pixel_aspect: Fraction = stream.sample_aspect_ratio or Fraction(1)
             self.claimed_seconds = Fraction(container.duration or 0, av.time_base)
             self._tick: Fraction = stream.time_base
+            known = self.demuxer == "mov" and stream.start_time is not None and stream.duration
+            self._declared_end = (stream.start_time + stream.duration) * self._tick if known else None
             declared = (stream.guessed_rate, stream.average_rate)
-            packets = list(_stamps(itertools.islice(container.demux(stream), _PACKETS_FOR_RATE)))
+            packets = list(_stamps(itertools.islice(_packets(container, stream), _PACKETS_FOR_RATE)))
         self.fps = _nominal_rate(declared, [stamp * self._tick for stamp, _ in packets if stamp is not None])
         with closing(self.frames()) as frames:
             first = next(frames, None)
@@ -160,27 +177,37 @@ class VideoTrack(Track):
         """The count of frames, from the packets alone."""
         return len(self._index[0])
 
-    def times(self) -> Iterator[Timed]:
-        """Every frame's time, with its number as the item. Reads the file through once, but decodes nothing."""
+    def timing(self, number: int) -> Timed:
+        """A frame's time, with its number as the item. The first call reads the file through, but decodes nothing."""
         stamps, last_length = self._index
-        for number, stamp in enumerate(stamps):
-            time = self.first.time + number / self.fps if stamp < 0 else self.first.time + int(stamp) * self._tick
-            yield Timed(time, time + max(last_length * self._tick, 1 / self.fps), number)
+        stamp = int(stamps[number])
+        time = self.first.time + (number / self.fps if stamp < 0 else stamp * self._tick)
+        return Timed(time, self._shown_until(time, last_length), number)
+
+    def count_before(self, time: Fraction) -> int:
+        """How many frames begin before `time`."""
+        return bisect.bisect_left(range(len(self)), time, key=lambda number: self.timing(number).time)
 
     @cached_property
     def _index(self) -> tuple[np.ndarray, int]:
         """Ticks since the first frame, ascending (all -1 if the file lacks timestamps), and the last frame's length."""
         zero, stamps, last = round(self.first.time / self._tick), array("q"), (-1, 0)
         with open_container(self.path, self.name) as container:
-            for stamp, length in _stamps(container.demux(self._stream(container))):
+            for stamp, length in _stamps(_packets(container, self._stream(container))):
                 if stamp is None or stamp >= zero:
                     stamps.append(-1 if stamp is None else stamp - zero)
                     last = max(last, (stamps[-1], length))
         ordered = np.sort(np.frombuffer(stamps, np.int64))
         return (np.full_like(ordered, -1), 0) if len(ordered) and ordered[0] < 0 else (ordered, last[1])
 
-    def _length(self, frame: Any, tick: Fraction) -> Fraction:
-        return max((frame.duration or 0) * tick, 1 / self.fps)
+    def _end(self, time: Fraction, frame: Any) -> Fraction:
+        return self._shown_until(time, frame.duration or 0)
+
+    def _shown_until(self, time: Fraction, ticks: int) -> Fraction:
+        end = time + ticks * self._tick
+        if self._declared_end is not None:
+            end = min(end, self._declared_end)  # MP4 lists lengths in decoding order, so this may be another frame's.
+        return max(end, time + 1 / self.fps)
 
     def _decoder(self, stream: Any) -> Any:
         decoder = stream.codec_context
@@ -191,8 +218,23 @@ class VideoTrack(Track):
         ):
             decoder = av.CodecContext.create(str(libvpx), "r")
         decoder.thread_count = 1
-        decoder.options = {"max_pixels": str(2 * limits.MAX_PIXELS), "err_detect": "explode" if self.is_image else "0"}
+        # Unless strict, these two decoders return half a picture from half a file.
+        strict = self.is_image and self.codec in ("mjpeg", "png")
+        decoder.options = {"max_pixels": str(2 * limits.MAX_PIXELS), "err_detect": "explode" if strict else "0"}
         return decoder
+
+
+def _has_only_decoding_times(container: Any, stream: Any) -> bool:
+    """In AVI the n-th frame shown takes the n-th packet's time; a decoder hands those times back shuffled."""
+    return container.format.name == "avi" and stream.type == "video"
+
+
+def _packets(container: Any, stream: Any) -> Iterator[Any]:
+    restamp = _has_only_decoding_times(container, stream)
+    for packet in container.demux(stream):
+        if restamp:
+            packet.pts = packet.dts
+        yield packet
 
 
 def _stamps(packets: Iterable[Any]) -> Iterator[tuple[int | None, int]]:

@@ -7,6 +7,7 @@ recordings make it wrong in whole files. The byte lengths that containers declar
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 
 # `(offset, count)` to bytes; short at the end of the file.
@@ -37,7 +38,8 @@ def is_truncated(descriptor: int, demuxer: str | None) -> bool:
         return _program_stream(read(max(0, size - _TAIL_BYTES), _TAIL_BYTES))
     if demuxer == "mpegts":
         return _transport_stream(read(max(0, size - 1024), 1024))
-    return demuxer == "mp3" and _mp3(read, size)
+    check = {"mp3": _mp3, "flv": _flv, "asf": _asf, "mxf": _mxf, "caf": _caf, "yuv4mpegpipe": _y4m}.get(demuxer or "")
+    return check is not None and check(read, size)
 
 
 def _mp4(read: Read, size: int) -> bool:
@@ -119,3 +121,48 @@ def _mp3(read: Read, size: int) -> bool:
         return False
     # Some encoders count the tags, so the length is held against the whole file.
     return int.from_bytes(first[found + 12 : found + 16]) > size
+
+
+def _flv(read: Read, size: int) -> bool:
+    at = int.from_bytes(read(5, 4)) + 4
+    while at < size:
+        head = read(at, 4)
+        if head[0] & 0x1F not in (8, 9, 18):  # Sound, video, metadata.
+            return False
+        at += 11 + int.from_bytes(head[1:]) + 4
+    return at - 4 > size  # Some leave out the length that follows the last tag.
+
+
+def _asf(read: Read, size: int) -> bool:
+    header = int.from_bytes(read(16, 8), "little")
+    return header > size or header + int.from_bytes(read(header + 16, 8), "little") > size
+
+
+def _mxf(read: Read, size: int) -> bool:
+    at = 0
+    while at < size and (head := read(at, 25)).startswith(b"\x06\x0e\x2b\x34"):
+        if len(head) < 17:
+            return True
+        extra = head[16] & 0x7F if head[16] & 0x80 else 0
+        at += 17 + extra + (int.from_bytes(head[17 : 17 + extra]) if extra else head[16])
+    return at > size
+
+
+def _caf(read: Read, size: int) -> bool:
+    at = 8
+    while at + 12 <= size and (length := int.from_bytes(read(at + 4, 8), signed=True)) >= 0:
+        at += 12 + length
+    return at > size
+
+
+def _y4m(read: Read, size: int) -> bool:
+    header = read(0, 512).partition(b"\n")[0]
+    fields = {field[:1]: field[1:] for field in header.split()}
+    layout = re.fullmatch(rb"(420|422|444|mono)(?:jpeg|mpeg2|paldv|p?(\d+))?", fields.get(b"C", b"420"))
+    if not layout or not (fields.get(b"W", b"").isdigit() and fields.get(b"H", b"").isdigit()):
+        return False
+    width, height = int(fields[b"W"]), int(fields[b"H"])
+    half = (width + 1) // 2
+    chroma = {b"420": half * ((height + 1) // 2), b"422": half * height, b"444": width * height}.get(layout[1], 0)
+    frame = len(b"FRAME\n") + (width * height + 2 * chroma) * (2 if layout[2] else 1)
+    return (size - len(header) - 1) % frame != 0

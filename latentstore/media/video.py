@@ -73,7 +73,9 @@ class Video:
 
         This comes from the packets' timestamps, so it is known before anything is decoded.
         """
-        placed = ((frame.item, frame.time - self.track.first.time, n) for frame, n in self._place(self.track.times()))
+        track = self.track
+        frames = map(track.timing, range(max(0, track.count_before(self.origin) - 1), len(track)))
+        placed = ((frame.item, frame.time - track.first.time, slots) for frame, slots in self._place(frames))
         table = np.fromiter(placed, [("number", np.int64), ("seconds", np.float64), ("slots", np.int64)])
         return np.repeat(table["number"], table["slots"]), np.repeat(table["seconds"], table["slots"])
 

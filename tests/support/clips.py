@@ -135,6 +135,14 @@ def write_audio(path, wave, rate=16_000, codec=None):
     return path
 
 
+def read_clip(path, cut=None, **framing):
+    """All frames of a video through the media layer, and the closed `Video`."""
+    from latentstore.media import Framing, open_video
+
+    with open_video(path, Framing(**framing), cut) as video:
+        return np.concatenate(list(video.batches())), video
+
+
 def _video_frame(pixels):
     if isinstance(pixels, av.VideoFrame):
         return pixels
@@ -146,7 +154,7 @@ def _audio_packets(container, path, audio, rate, codec, start):
     pieces = audio if isinstance(audio, dict) else {start: audio}
     pieces = {seconds: np.atleast_2d(np.asarray(wave, np.float32)) for seconds, wave in pieces.items()}
     channels = len(next(iter(pieces.values())))
-    layout = {1: "mono", 2: "stereo", 6: "5.1"}.get(channels, f"{channels} channels")
+    layout = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}.get(channels, f"{channels} channels")
     stream = container.add_stream(codec or AUDIO_CODECS[path.suffix.lower()], rate=rate, layout=layout)
     packets = []
     for seconds, wave in pieces.items():
