@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import latentstore
-from latentstore.cli import ingest, inspect
+from latentstore.cli import explore, ingest, inspect
 from latentstore.cli.terminal import say
 from latentstore.errors import ConflictError, FormatError, LatentStoreError, NotFoundError, UsageError, WindowError
 
@@ -20,6 +20,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for commands in (
     ingest.commands,
     inspect.commands,
+    explore.commands,
 ):
     app.add_typer(commands)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -21,6 +22,8 @@ from latentstore.timeline import MAIN, Timing, common_starts, valid_starts, whol
 
 if TYPE_CHECKING:
     import xarray
+
+    from latentstore.explore.preview import Preview
 
 
 @dataclass(frozen=True)
@@ -91,12 +94,47 @@ class Clip:
         plans = self._plan(start, whole_number(length, "length", 1), streams, step)
         return {plan.key: values for plan, values in zip(plans, self._reader.read(plans), strict=True)}
 
-    def to_xarray(self) -> xarray.Dataset:
-        """Every stream as a lazy xarray variable, with time in seconds."""
-        raise NotImplementedError
+    def to_xarray(self, chunks: Any = None) -> xarray.Dataset:
+        """Every stream as a lazy variable, with time in seconds and bfloat16 as float32. Slices fetch their chunks.
+
+        `chunks` is xarray's, for dask. `.latentstore.between(start_seconds, stop_seconds)` cuts all streams at once.
+        """
+        import xarray
+
+        from latentstore.explore.backend import LatentStoreBackend
+
+        source: Any = self
+        return xarray.open_dataset(source, engine=LatentStoreBackend, chunks=chunks)
+
+    def show(
+        self,
+        start: int = 0,
+        length: int | None = None,
+        streams: str | Iterable[str] | None = None,
+        *,
+        video: bool = False,
+        vae: str | os.PathLike[str] | None = None,
+        decode: bool = True,
+        device: str = "auto",
+    ) -> Preview:
+        """A contact sheet of any window (by default 81 frames), or with `video` an MP4 with sound.
+
+        Jupyter displays the result, and `.save(path)` keeps it. Latents appear as principal components, or decoded if
+        they are `dct`'s or `vae` names their model (a hub id, folder or file), which runs on `device`.
+        """
+        from latentstore.explore.preview import show
+
+        return show(self, start, length, streams, video=video, vae=vae, decode=decode, device=device)
 
     def __repr__(self) -> str:
-        return f"<Clip {self.id!r}: {self.num_frames} frames at {self.fps} fps>"
+        from latentstore.explore.reprs import clip_text
+
+        return clip_text(self)
+
+    def _repr_html_(self) -> str:
+        from latentstore.explore.reprs import clip_html
+
+        return clip_html(self)
 
     # For the layers above, which batch reads themselves.
 

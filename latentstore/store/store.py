@@ -102,7 +102,14 @@ class Store:
         return stream_stats(self._catalog, self._slot(stream), None if where is None else self._table.matches(where))
 
     def __repr__(self) -> str:
-        return f"<Store {self.url!r}: {len(self)} clips at version {self.version}>"
+        from latentstore.explore.reprs import store_text
+
+        return store_text(self)
+
+    def _repr_html_(self) -> str:
+        from latentstore.explore.reprs import store_html
+
+        return store_html(self)
 
     # For the layers above.
 

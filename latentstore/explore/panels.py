@@ -1,0 +1,151 @@
+"""Streams that give a picture for each frame: video under its masks, labels, depth and latents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from latentstore.explore import colours
+from latentstore.explore.latents import Latents
+from latentstore.explore.roles import model_field, plane_shape, role_of
+from latentstore.explore.rows import Numbers
+from latentstore.explore.window import Window
+from latentstore.format.records import StreamRecord
+from latentstore.timeline import Causal
+
+if TYPE_CHECKING:
+    from latentstore.encoders.vae import VaeEncoder
+
+Size = tuple[int, int]
+Key = tuple[str, tuple[int, int, int]]
+_FIT_FRAMES = 8
+
+
+@dataclass(frozen=True)
+class Panel:
+    name: str
+    about: str
+    aspect: float  # width over height
+    draw: Callable[[Numbers, Size], list[np.ndarray]]  # frame numbers to uint8 [height, width, 3]
+    keys: Sequence[Key] = ()  # what each overlay's colour means
+
+
+def has_pictures(record: StreamRecord) -> bool:
+    role = _role(record)
+    return role in ("frames", "mask", "labels", "map") or (role == "latents" and len(record.spec.row_shape) == 3)
+
+
+def make_panels(window: Window, records: Sequence[StreamRecord], vaes: Mapping[str, VaeEncoder]) -> list[Panel]:
+    """Video first and latents last. Masks lie over the first video, or stand alone if there is none."""
+    by_role = {role: [r for r in records if _role(r) == role] for role in ("frames", "mask", "labels", "map")}
+    masks = sorted(by_role["mask"], key=lambda record: -np.prod(_plane_size(record)))
+    over = masks[: len(colours.MASK_COLOURS)] if by_role["frames"] else []
+    panels = [_video(window, record, () if at else over) for at, record in enumerate(by_role["frames"])]
+    panels += [_plane(window, record) for record in (*masks[len(over) :], *by_role["labels"], *by_role["map"])]
+    palettes: dict[object, colours.Palette] = {}
+    for record in records:
+        if _role(record) == "latents" and has_pictures(record):
+            vae, latents = vaes.get(record.name), Latents(window, record)
+            panels.append(_decoded(latents, vae) if vae else _components(latents, palettes))
+    return panels
+
+
+def _role(record: StreamRecord) -> str:
+    return role_of(record.name, record.spec, record.provenance)
+
+
+def _plane_size(record: StreamRecord) -> tuple[int, ...]:
+    spec = record.spec
+    return plane_shape((spec.static_rows or 0, *spec.row_shape) if spec.static else spec.row_shape)
+
+
+def _planes(window: Window, record: StreamRecord, frames: Numbers) -> np.ndarray:
+    """`[n, H, W]`; a static plane is repeated."""
+    rows = range(record.spec.static_rows or 0) if record.spec.static else frames
+    size = _plane_size(record)
+    return np.broadcast_to(window.read(record, rows).reshape(-1, *size), (len(frames), *size))
+
+
+def _video(window: Window, record: StreamRecord, masks: Sequence[StreamRecord]) -> Panel:
+    def draw(frames: Numbers, size: Size) -> list[np.ndarray]:
+        pictures = [colours.resized(frame[..., :3], size) for frame in window.read(record, frames)]
+        for at, mask in enumerate(masks):
+            for picture, plane in zip(pictures, _planes(window, mask, frames), strict=True):
+                marked = (colours.finite(plane) > 0.5) != (mask.spec.attrs.get("ones") == "keep")
+                colours.overlay(picture, marked, colours.MASK_COLOURS[at], 0 if at else 0.3)
+        return pictures
+
+    height, width, _ = record.spec.row_shape
+    keys = [
+        (f"hidden by {mask.name}" if mask.spec.attrs.get("ones") in ("keep", "hide") else f"{mask.name} is set", colour)
+        for mask, colour in zip(masks, colours.MASK_COLOURS, strict=False)
+    ]
+    return Panel(record.name, f"{width}×{height}", width / height, draw, keys)
+
+
+def _plane(window: Window, record: StreamRecord) -> Panel:
+    role, (height, width) = _role(record), _plane_size(record)
+    about, low, high = "a colour for each class" if role == "labels" else "white where set", 0.0, 1.0
+    if role == "map":
+        sample = colours.finite(_planes(window, record, window.spread(_FIT_FRAMES)))
+        low, high = float(sample.min()), float(sample.max())
+        about = f"from {low:.3g} (blue) to {high:.3g} (yellow)"
+
+    def paint(plane: np.ndarray) -> np.ndarray:
+        if role == "mask":
+            return np.where(colours.finite(plane)[..., None] > 0.5, *np.array([[235] * 3, [32] * 3], np.uint8))
+        return colours.paint_labels(plane) if role == "labels" else colours.paint_map(plane, low, high)
+
+    def draw(frames: Numbers, size: Size) -> list[np.ndarray]:
+        return [colours.resized(paint(plane), size, role == "map") for plane in _planes(window, record, frames)]
+
+    return Panel(record.name, about, width / height, draw)
+
+
+def _components(latents: Latents, palettes: dict[object, colours.Palette]) -> Panel:
+    record, sampled = latents.record, latents.window.spread(_FIT_FRAMES)
+    known = dict(zip(sampled.tolist(), latents.planes(sampled), strict=True))
+    sample = [plane for plane in known.values() if plane is not None]
+    # Plain and masked latents of one VAE share their colours, so that they can be compared.
+    space = (record.spec.row_shape, model_field(record.provenance, "weights"))
+    if sample and space not in palettes:
+        palettes[space] = colours.Palette.fit(np.stack(sample))
+
+    def draw(frames: Numbers, size: Size) -> list[np.ndarray]:
+        lacking = [frame for frame in frames if frame not in known]
+        planes = known | dict(zip(lacking, latents.planes(lacking), strict=True))
+        pictures = []
+        for plane in map(planes.get, frames):
+            if plane is not None and space not in palettes:
+                palettes[space] = colours.Palette.fit(plane[None])
+            pictures.append(
+                _blank(size) if plane is None else colours.resized(palettes[space].paint(plane), size, False)
+            )
+        return pictures
+
+    height, width = sample[0].shape[:2] if sample else record.spec.row_shape[1:]
+    return Panel(record.name, "three principal components as colour", width / height, draw)
+
+
+def _decoded(latents: Latents, vae: VaeEncoder) -> Panel:
+    def draw(frames: Numbers, size: Size) -> list[np.ndarray]:
+        return [
+            _blank(size) if frame is None else colours.resized(frame, size) for frame in latents.decode(frames, vae)
+        ]
+
+    record, timing = latents.record, latents.timing
+    name = model_field(vae.provenance(), "name")
+    about = "decoded by dct, which is not a VAE" if name == "dct" else f"decoded by {name}"
+    if isinstance(timing, Causal) and name != "dct" and not record.spec.heads and latents.window.start >= timing.stride:
+        about += ", from a slice with no head"
+    _, height, width = record.spec.row_shape
+    return Panel(record.name, about, width / height, draw)
+
+
+def _blank(size: Size) -> np.ndarray:
+    """Hatching, for a frame that no latent holds."""
+    y, x = np.indices(size)
+    return np.repeat(np.where((y + x) % 12 < 2, 205, 242).astype(np.uint8)[..., None], 3, axis=2)

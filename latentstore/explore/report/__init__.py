@@ -1,0 +1,1 @@
+"""`latentstore report`: one self-contained page about a store."""

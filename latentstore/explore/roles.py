@@ -1,0 +1,58 @@
+"""What a stream is, as far as a picture of it goes. Ingest records that; other streams are known by their looks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from latentstore.format.dtypes import FLOATS
+from latentstore.format.records import StreamSpec
+from latentstore.timeline import Causal, PerFrame, Ragged, Rate, Segments
+
+Role = Literal["frames", "mask", "labels", "map", "latents", "waveform", "features", "ragged", "other"]
+
+_LOWEST_SAMPLE_RATE = 2000
+_FEWEST_PIXELS = 4  # a side; [T, 68, 2] is landmarks, not a picture
+
+
+def role_of(name: str, spec: StreamSpec, provenance: Mapping[str, Any]) -> Role:
+    """`"map"` is a picture of one number per pixel, such as depth; `"features"` are vectors along time."""
+    timing, kind = spec.timing, provenance.get("kind")
+    shape = (spec.static_rows or 0, *spec.row_shape) if spec.static else spec.row_shape
+    dims = spec.dims if spec.static else spec.dims[1:]
+    if isinstance(timing, Ragged):
+        return "ragged"
+    if isinstance(timing, Rate):
+        sound = timing.hz >= _LOWEST_SAMPLE_RATE and len(shape) <= 1 and sum(shape) <= 8
+        return "waveform" if sound or (kind == "waveform" and not shape) else "features"
+    if isinstance(timing, Causal | Segments):
+        return "latents"
+    if len(shape) == 3 and spec.dtype == "uint8" and shape[2] in (3, 4) and isinstance(timing, PerFrame):
+        return "frames"
+    if len(plane := plane_shape(shape)) == 2 and min(plane) >= _FEWEST_PIXELS:
+        if kind == "masks" or (kind != "labels" and (spec.dtype == "bool" or "mask" in name.lower())):
+            return "mask"
+        if spec.dtype not in FLOATS and (kind == "labels" or re.search("label|pars|seg", name.lower())):
+            return "labels"
+        if spec.dtype == "uint8" and not re.search("depth|gr[ae]y|frame", name.lower()):
+            return "mask"
+        if not spec.static and "y" in dims and not re.search("emb|feat", name.lower()):
+            return "map"
+    if spec.static:
+        return "other"
+    return "latents" if len(shape) == 3 and spec.dtype in FLOATS else "features"
+
+
+def plane_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`[H, W]` for `[1, H, W]` and `[H, W, 1]`; any other shape as it is."""
+    if len(shape) == 3 and 1 in (shape[0], shape[2]):
+        return shape[1:] if shape[0] == 1 else shape[:2]
+    return shape
+
+
+def model_field(provenance: Mapping[str, Any], key: str) -> str | None:
+    """The `"name"` or `"weights"` of a stream's model. Provenance from `Writer` may have any form."""
+    model = provenance.get("model")
+    value = model.get(key) if isinstance(model, Mapping) else model if key == "name" else None
+    return value if isinstance(value, str) else None

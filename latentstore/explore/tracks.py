@@ -1,0 +1,136 @@
+"""Streams that are drawn along the time axis: sound, features and counts of ragged rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from latentstore.explore.colours import finite, principal_axes
+from latentstore.explore.latents import Latents
+from latentstore.explore.roles import role_of
+from latentstore.explore.rows import ragged_offsets, seconds
+from latentstore.explore.text import number
+from latentstore.explore.window import Window
+from latentstore.format.records import StreamRecord
+from latentstore.timeline import Rate
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+BLUE = "#2f6fb3"
+_COLUMNS = 1200  # about the pixels across a preview
+_FEATURE_ROWS = 600
+_MOST_LINES = 6
+_MOST_BANDS = 128
+_COMPONENTS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Sound:
+    samples: np.ndarray  # float32 mono, full scale 1
+    hz: Fraction
+
+
+@dataclass(frozen=True)
+class Track:
+    name: str
+    about: str
+    height: int  # pixels
+    draw: Callable[[Axes], None]  # x is seconds
+    sound: Sound | None = None
+
+
+def make_track(window: Window, record: StreamRecord) -> Track:
+    role = role_of(record.name, record.spec, record.provenance)
+    if role == "waveform":
+        return _waveform(window, record)
+    return _counts(window, record) if role == "ragged" else _features(window, record)
+
+
+def read_sound(window: Window, record: StreamRecord) -> Sound:
+    assert isinstance(record.spec.timing, Rate)
+    stored = window.read(record, window.span(record))
+    samples = finite(stored)
+    if stored.dtype.kind in "iu":
+        samples = samples / 2.0 ** (8 * stored.itemsize - 1) - (stored.dtype.kind == "u")
+    return Sound(samples.mean(axis=1) if samples.ndim > 1 else samples, record.spec.timing.hz)
+
+
+def envelope(samples: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each of up to `columns` equal parts: its first sample's number, its lowest value and its highest."""
+    firsts = np.linspace(0, len(samples), min(columns, len(samples)), endpoint=False).astype(np.int64)
+    return firsts, np.minimum.reduceat(samples, firsts), np.maximum.reduceat(samples, firsts)
+
+
+def _waveform(window: Window, record: StreamRecord) -> Track:
+    sound = read_sound(window, record)
+    peak = float(np.abs(sound.samples).max(initial=0))
+
+    def draw(axes: Axes) -> None:
+        firsts, low, high = envelope(sound.samples, _COLUMNS)
+        axes.fill_between(seconds(window.span(record).start + firsts, sound.hz), low, high, color=BLUE, linewidth=0.6)
+        reach = max(peak, 0.01)  # Noise in a silent clip must not look like speech.
+        axes.set(ylim=(-1.08 * reach, 1.08 * reach))
+        axes.set_yticks([-reach, 0, reach], [f"{-reach:.2g}", "0", f"{reach:.2g}"])
+
+    about = f"{number(float(sound.hz) / 1000)} kHz, " + (f"peak {20 * np.log10(peak):.0f} dB" if peak else "silent")
+    return Track(record.name, about, 96, draw, sound)
+
+
+def _counts(window: Window, record: StreamRecord) -> Track:
+    def draw(axes: Axes) -> None:
+        counts = np.diff(ragged_offsets(record)[window.start : window.stop + 1])
+        edges, most = seconds(np.arange(window.start, window.stop + 1), window.clip.fps), max(1, int(counts.max()))
+        axes.stairs(counts, edges, fill=True, color=BLUE, alpha=0.7)
+        axes.set(ylim=(0, most * 1.1), yticks=[0, most])
+
+    return Track(record.name, "rows in each frame", 48, draw)
+
+
+def _features(window: Window, record: StreamRecord) -> Track:
+    values, (left, right) = _feature_rows(window, record)
+    count, channels = values.shape
+    if not count:
+        return Track(record.name, "no row in this window", 24, lambda axes: axes.set_yticks([]) and None)
+    if channels <= _MOST_LINES:
+
+        def draw_lines(axes: Axes) -> None:
+            axes.plot(left + (np.arange(count) + 0.5) * (right - left) / count, values, marker=".", ms=2, linewidth=1)
+
+        return Track(record.name, "" if channels == 1 else f"{channels} channels", 72, draw_lines)
+
+    about, style = f"{channels} channels", {"cmap": "magma", "origin": "lower"}
+    if channels > _MOST_BANDS:
+        # Layers of one model differ in scale a hundredfold, and the largest would be all there is to see.
+        centred = (values - values.mean(axis=0)) / np.maximum(values.std(axis=0), 1e-6)
+        values = centred @ principal_axes(centred, _COMPONENTS).T
+        about, style = f"{_COMPONENTS} principal components of {channels:,} channels", {"cmap": "RdBu_r"}
+    low, high = np.percentile(values, [1, 99])
+    if channels > _MOST_BANDS:
+        high = max(-low, high, 1e-6)
+        low = -high
+
+    def draw_bands(axes: Axes) -> None:
+        box = (left, right, 0, 1)
+        axes.imshow(values.T, aspect="auto", extent=box, vmin=low, vmax=high, interpolation="nearest", **style)  # type: ignore[arg-type]
+        axes.set_yticks([])
+
+    return Track(record.name, about, 112, draw_bands)
+
+
+def _feature_rows(window: Window, record: StreamRecord) -> tuple[np.ndarray, tuple[float, float]]:
+    """float32 `[n, D]`, thinned if the window is long, and the seconds that they span."""
+    timing, width = record.spec.timing, int(np.prod(record.spec.row_shape))
+    if role_of(record.name, record.spec, record.provenance) == "latents":
+        latents = Latents(window, record)
+        places = [latents.place(int(frame)) for frame in window.spread(_FEATURE_ROWS)]
+        values = np.zeros((len(places), width), np.float32)
+        values[[place is not None for place in places]] = latents.read([*filter(None, places)]).reshape(-1, width)
+        return values, window.seconds
+    rows = window.span(record)
+    left, right = seconds([rows.start, rows.stop], timing.hz if isinstance(timing, Rate) else window.clip.fps)
+    return finite(window.read(record, rows[:: -(-len(rows) // _FEATURE_ROWS) or 1])).reshape(-1, width), (left, right)
