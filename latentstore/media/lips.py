@@ -12,6 +12,7 @@ import numpy as np
 from latentstore.errors import MediaError, UsageError
 from latentstore.media.alignment import align
 from latentstore.media.container import FilePath, damaged
+from latentstore.media.geometry import Size
 from latentstore.media.side_files import open_side_file
 from latentstore.media.sides import Side, note_other_shape
 from latentstore.media.video import Video
@@ -20,7 +21,14 @@ _NO_BOX = (-1, -1, -1, -1)
 
 
 def open_lip_masks(
-    labels_path: FilePath, video: Video, face: int = 1, nose: int = 2, scale: float = 1.2, *, name: str | None = None
+    labels_path: FilePath,
+    video: Video,
+    face: int = 1,
+    nose: int = 2,
+    scale: float = 1.2,
+    *,
+    size: Size | None = None,
+    name: str | None = None,
 ) -> Side:
     """Masks, uint8 `[n, H, W]` with 1 inside the box. Cut the clip to the result's `num_frames`, if that is shorter.
 
@@ -42,11 +50,13 @@ def open_lip_masks(
             "check the class numbers, or leave the clip out"
         )
 
+    placement = video.placement.at_size(size or video.size)
+
     def masks() -> Generator[np.ndarray, None, None]:
         for top, bottom, left, right in _fill_gaps(found)[rows]:
             mask = np.zeros(shape, np.uint8)
             mask[top : bottom + 1, left : right + 1] = 1
-            yield video.placement.apply(mask, "nearest corner")
+            yield placement.apply(mask, "nearest corner")
 
     return Side(file, video, masks(), None if file.still else len(rows))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from latentstore.format.log import Version, raise_if_collected
 from latentstore.format.plan import Fetch, ReadPlan
 from latentstore.storage import process
 from latentstore.storage.location import Location
+from latentstore.storage.machine import usable_cores
 
 if TYPE_CHECKING:
     from latentstore.storage.cache import ChunkCache
@@ -34,12 +34,7 @@ def _pool() -> ThreadPoolExecutor:
 
 def _decoders() -> threading.Semaphore:
     """More video decoders than cores would only make every window finish late."""
-
-    def build() -> threading.Semaphore:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return threading.Semaphore(cores or 1)
-
-    return process.shared("video decoders", build)
+    return process.shared("video decoders", lambda: threading.Semaphore(usable_cores()))
 
 
 class Pending:

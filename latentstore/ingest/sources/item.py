@@ -41,6 +41,7 @@ class Item:
     crop: tuple[int, int, int, int] | None = None
     origin: str = ""
     problem: str | None = None
+    payload: Any = None  # whatever else an importer needs in order to make this clip
 
 
 class Source(Protocol):

@@ -1,0 +1,81 @@
+"""What a run would do, with no model loaded and nothing written."""
+
+from __future__ import annotations
+
+import contextlib
+
+from latentstore.errors import LatentStoreError
+from latentstore.ingest.build import Build, Files
+from latentstore.ingest.fetching import Fetcher, size_in
+from latentstore.ingest.run import Observer, Run
+from latentstore.ingest.summary import Summary
+from latentstore.ingest.survey import survey
+from latentstore.ingest.work import Job
+
+# Sizes come from the headers of the first clips. A remote one must be downloaded for that, so few are.
+_LOCAL_SAMPLES = 200
+_REMOTE_SAMPLES = 3
+_OBJECTS_PER_ARRAY = 2  # its shard and its zarr.json
+
+
+def dry_run(run: Run, observer: Observer) -> Summary:
+    catalog, summary = run.begin()
+    samples: list[Job] = []
+    source_bytes = 0
+    for item, job in survey(run.items(), run.maker, lambda: catalog, run.source_options):
+        if isinstance(job, str):
+            summary.failed += 1
+            observer.failed(item, job)
+            continue
+        summary.lacking.update(job.lacking.items())
+        if job.is_done():
+            summary.skipped += 1
+        elif stale := job.stale(job.known_digests()):
+            summary.stored += 1
+            summary.streams.update(stale)
+            remote = _remote_sizes(job, stale)
+            summary.download_bytes += sum(remote)
+            summary.requests += len(remote)
+            source_bytes += _weight(job, stale)
+            if len(samples) < _LOCAL_SAMPLES:
+                samples.append(job)
+            touched = [
+                role for role in job.stamps if role in job.recorded("inputs") and role not in job.known_digests()
+            ]
+            condition = f", if the content of its {' or '.join(touched)} has changed" if touched else ""
+            observer.planned(item, ", ".join(stale) + condition)
+        else:
+            summary.updated += 1
+            observer.planned(item, "metadata only")
+        observer.progress(summary)
+    stored, arrays, weight = _measure(run, samples)
+    summary.bytes = round(stored * source_bytes / max(1, weight))
+    summary.requests += round(_OBJECTS_PER_ARRAY * arrays * summary.stored) + summary.stored + summary.updated
+    return summary
+
+
+def _roles(job: Job, stale: list[str]) -> set[str]:
+    return {role for name in stale for role in job.outputs[name].needs if role in job.stamps}
+
+
+def _remote_sizes(job: Job, stale: list[str]) -> list[int]:
+    return [size_in(job.stamps[role]) for role in _roles(job, stale) if "://" in job.item.inputs[role].url]
+
+
+def _weight(job: Job, stale: list[str]) -> int:
+    """What a clip's stored size is taken to be proportional to."""
+    return 1 + sum(size_in(job.stamps[role]) for role in _roles(job, stale))
+
+
+def _measure(run: Run, jobs: list[Job]) -> tuple[int, float, int]:
+    """Of a sample of the jobs: their stored bytes, their arrays per clip, and their weight."""
+    pairs = [(job, job.stale(job.known_digests())) for job in jobs]
+    remote = sorted((pair for pair in pairs if _remote_sizes(*pair)), key=lambda pair: _weight(*pair))
+    results = []
+    with contextlib.closing(Fetcher(run.source_options)) as fetcher:
+        for job, stale in [pair for pair in pairs if not _remote_sizes(*pair)] + remote[:_REMOTE_SAMPLES]:
+            # A bad file is for the real run to report.
+            with Files(job, fetcher) as files, contextlib.suppress(LatentStoreError):
+                results.append((*run.maker.estimate(Build(job, stale, files)), _weight(job, stale)))
+    stored, arrays, weight = map(sum, zip(*results, strict=True)) if results else (0, 0, 0)
+    return stored, arrays / max(1, len(results)), weight

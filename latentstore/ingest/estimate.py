@@ -1,0 +1,45 @@
+"""About how much a recipe would store for a clip, from its file's header."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+from latentstore import media
+from latentstore.ingest.build import Build
+from latentstore.ingest.making import open_video
+from latentstore.ingest.recipe import FramesStream, VaeStream, WaveformStream
+from latentstore.ingest.recipe_maker import RecipeMaker
+
+# Stored bytes per pixel of camera footage. The first halves with every 6 of CRF.
+_H264_AT_CRF_12 = 0.04
+_LOSSLESS = 1.8
+_MASK = 0.005
+_SOURCE_RATE = 48_000
+
+
+def estimate_streams(maker: RecipeMaker, build: Build) -> tuple[int, int]:
+    """Bytes, before the compression of float streams, and arrays."""
+    recipe, item = maker.recipe, build.item
+    role = "video" if "video" in item.inputs else "audio"
+    whole = media.probe(build.path(role), name=build.label(role)).duration_seconds or Fraction(0)
+    seconds = max(0, min(whole, item.end_seconds or whole) - (item.start_seconds or 0))
+    video = open_video(recipe, build)
+    fps, size = (video.fps, video.size) if video else (recipe.fps or Fraction(25), (0, 0))
+    frames = max(round(seconds * fps), recipe.min_frames or 1)
+    pixels, total, arrays = frames * math.prod(size), 0.0, len(build.names)
+    for name in build.names:
+        stream = recipe.streams[name]
+        if name in maker.encoders:
+            total += maker.encoders[name].estimate_bytes(frames, fps, size)
+            if isinstance(stream, VaeStream) and stream.mode == "continuous":
+                arrays += stream.phases - 1 + stream.heads
+        elif isinstance(stream, WaveformStream):
+            total += 4 * seconds * (stream.rate or _SOURCE_RATE)
+        elif not isinstance(stream, FramesStream):
+            total += pixels * _MASK
+        elif stream.codec == "h264":
+            total += pixels * _H264_AT_CRF_12 * 2 ** ((12 - stream.crf) / 6)
+        else:
+            total += pixels * (_LOSSLESS if stream.compress else 3)
+    return round(total), arrays

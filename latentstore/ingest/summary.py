@@ -1,0 +1,36 @@
+"""What a run did, or would do."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Summary:
+    """Counts only, so that it does not grow with the number of clips."""
+
+    total: int = 0
+    stored: int = 0  # clips that got at least one stream
+    updated: int = 0  # clips whose metadata, or whose files' stamps, were all that changed
+    skipped: int = 0
+    failed: int = 0
+    bytes: int = 0
+    requests: int = 0  # estimated, in a dry run
+    download_bytes: int = 0  # likewise
+    streams: collections.Counter[str] = field(default_factory=collections.Counter)
+    lacking: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)  # by stream and reason
+    replacing: dict[str, int] = field(default_factory=dict)  # clips that a stream's new encoder has yet to reach
+    version: int | None = None
+    seconds: float = 0.0
+    model_seconds: float = 0.0
+    stopped: str | None = None  # the signal that ended the run
+
+    @property
+    def done(self) -> int:
+        return self.stored + self.updated + self.skipped + self.failed
+
+    def to_json(self) -> dict[str, Any]:
+        lacking = [{"stream": name, "reason": why, "clips": clips} for (name, why), clips in self.lacking.items()]
+        return vars(self) | {"streams": dict(self.streams), "lacking": lacking}

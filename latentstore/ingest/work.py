@@ -1,0 +1,121 @@
+"""What a clip still needs, from its item and its last write. No I/O.
+
+A clip's record keeps, as `sources`: `inputs`, the stamp and digest of each role; `needs`, the roles behind each stream;
+and `lacks`, the streams that its files turned out not to give, so that a re-run need not look again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from latentstore.format.provenance import digest
+from latentstore.format.records import ClipRecord, StreamRecord
+from latentstore.ingest.maker import CAPTION, CUT, Output
+from latentstore.ingest.sources import Item
+from latentstore.ingest.sources.failures import without_secrets
+
+
+@dataclass(frozen=True)
+class Job:
+    """One clip's work, as sent to a worker."""
+
+    item: Item
+    previous: ClipRecord | None  # may be a tombstone
+    outputs: Mapping[str, Output]
+    lacking: Mapping[str, str]  # streams that the item has no input for, and why
+    encoders: Mapping[str, str]  # of every stream that the maker knows
+    stamps: Mapping[str, str]  # of the files that the outputs need
+    borrowed: Mapping[str, StreamRecord] = field(default_factory=dict)  # shared streams that exist already
+
+    @property
+    def live(self) -> ClipRecord | None:
+        return self.previous if self.previous and not self.previous.deleted else None
+
+    def recorded(self, section: str) -> Mapping[str, Any]:
+        return self.live.sources.get(section, {}) if self.live else {}
+
+    def known_digests(self) -> dict[str, str]:
+        """The digest of every input that need not be read: values, and files whose stamp is as it was."""
+        item, seen = self.item, self.recorded("inputs")
+        known = {CUT: digest([str(item.start_seconds or 0), str(item.end_seconds), item.crop])}
+        if item.caption is not None:
+            known[CAPTION] = digest(item.caption)
+        return known | {role: seen[role][1] for role, stamp in self.stamps.items() if seen.get(role, [""])[0] == stamp}
+
+    def inputs_of(self, name: str, digests: Mapping[str, str]) -> str | None:
+        """The digest of all that a stream is made from; None while a file's own is unknown."""
+        output = self.outputs[name]
+        if any(role not in digests for role in output.needs):
+            return None
+        return digest([{role: digests[role] for role in output.needs}, output.extra])
+
+    def stale(self, digests: Mapping[str, str]) -> list[str]:
+        """The outputs that are not known to be up to date."""
+
+        def fresh(name: str) -> bool:
+            inputs = self.inputs_of(name, digests)
+            stream = self.live and self.live.stream(name, self.encoders[name])
+            return inputs is not None and inputs in (stream and stream.inputs, self.recorded("lacks").get(name, [0])[0])
+
+        return [name for name in self.outputs if not fresh(name)]
+
+    def carried(self, digests: Mapping[str, str], remade: list[str]) -> list[StreamRecord]:
+        """The streams of the last write that are still true to the inputs, other encoders' and other recipes' too."""
+        seen, needs = self.recorded("inputs"), self.recorded("needs")
+        changed = {role for role in digests if role in seen and seen[role][1] != digests[role]}
+
+        def stays(stream: StreamRecord) -> bool:
+            name = stream.name
+            if name in self.lacking and name in needs:
+                return False
+            if name not in self.outputs:
+                return not changed.intersection(needs.get(name, ()))
+            if stream.encoder == self.encoders[name]:
+                return name not in remade
+            # Another encoder's: readers keep it until the replacement is complete.
+            return not changed.intersection(needs.get(name, ()))
+
+        return [stream for stream in (self.live.streams if self.live else ()) if stays(stream)]
+
+    def meta(self) -> dict[str, Any]:
+        """Keys that the item does not name stay as they were."""
+        meta = dict(self.live.meta) if self.live else {}
+        if self.item.caption is None and CAPTION in self.recorded("inputs"):
+            meta.pop("caption", None)
+        caption = {} if self.item.caption is None else {"caption": self.item.caption}
+        return meta | without_secrets({**self.item.meta, **caption})
+
+    def sources(self, digests: Mapping[str, str], lacks: Mapping[str, str]) -> dict[str, Any]:
+        """What the next run compares with. `lacks` gives the reason for each output that the files did not yield."""
+        inputs = {role: seen for role, seen in self.recorded("inputs").items() if role != CAPTION}
+        inputs |= {role: [self.stamps.get(role, ""), value] for role, value in digests.items()}
+        needs = {name: roles for name, roles in self.recorded("needs").items() if name not in self.lacking}
+        needs |= {name: list(output.needs) for name, output in self.outputs.items()}
+        absent = {name: [self.inputs_of(name, digests), reason] for name, reason in lacks.items()}
+        return {"inputs": inputs, "needs": needs, "lacks": absent}
+
+    def known_lacks(self, stale: list[str]) -> dict[str, str]:
+        lacks = self.recorded("lacks")
+        return {name: lacks[name][1] for name in self.outputs if name in lacks and name not in stale}
+
+    def is_done(self) -> bool:
+        """Whether there is nothing to make, compare or record."""
+        digests = self.known_digests()
+        if not self.live or self.stale(digests):
+            return False
+        return len(self.carried(digests, [])) == len(self.live.streams) and self.meta() == self.live.meta
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of a job: a record to commit, or the cause of its failure."""
+
+    record: ClipRecord | None = None
+    made: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    error: str | None = None
+    fatal: Exception | None = None  # every other clip would fail the same way
+    hung: bool = False  # a thread of the worker is stuck for good
+    model_seconds: float = 0.0  # the worker's, since its last outcome

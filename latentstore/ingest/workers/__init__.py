@@ -1,0 +1,1 @@
+"""Where clips are made: in this process, in child processes, or on Ray."""

@@ -1,0 +1,92 @@
+"""What runs inside a worker: one copy of the models, and several clips at a time."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from latentstore.encoders.runtime import models_seconds
+from latentstore.errors import LatentStoreError, StorageError
+from latentstore.format.catalog import Catalog
+from latentstore.ingest.build import StopRun, Watch, build_clip
+from latentstore.ingest.fetching import Fetcher
+from latentstore.ingest.maker import Maker
+from latentstore.ingest.work import Job, Outcome
+from latentstore.store.depot import Depot
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything a worker needs, as sent to it."""
+
+    maker: Maker
+    catalog: Catalog
+    run: str
+    source_options: Mapping[str, Any]
+    decode_timeout: float
+    device: str = "auto"
+    turns: int = 1  # clips being decoded and encoded at once
+
+    @property
+    def lanes(self) -> int:
+        """Clips in a worker at once: besides those being made, one being fetched and one being uploaded."""
+        return self.turns + 2
+
+
+class Worker:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._depot, self._fetcher = Depot(setup.catalog, setup.run), Fetcher(setup.source_options)
+        self._turn = threading.Semaphore(setup.turns)
+        self._busy: dict[threading.Thread, Watch] = {}
+        self._lock = threading.Lock()
+        self._reported = models_seconds()
+
+    def run(self, job: Job) -> Outcome:
+        """Thread-safe, and never raises. The clip gets a thread of its own, which can be left behind if it hangs."""
+        watch, results = Watch(), []
+        thread = threading.Thread(target=lambda: results.append(self._attempt(job, watch)), daemon=True)
+        self._busy[thread] = watch
+        thread.start()
+        limit = self._setup.decode_timeout
+        while thread.is_alive() and not results:
+            thread.join(min(1, limit))
+            if (since := watch.since) is not None and time.monotonic() - since > limit:
+                cause = f"its decoder gave nothing for {limit:g} s; check the file, or raise --decode-timeout"
+                results.append({"error": cause, "hung": True})
+        del self._busy[thread]
+        with self._lock:
+            before, self._reported = self._reported, models_seconds()
+            return Outcome(**results[0] | {"model_seconds": self._reported - before})
+
+    def close(self) -> None:
+        """Ask the clips under way to stop at their next batch, and give them a moment to."""
+        busy = self._busy.copy()
+        for watch in busy.values():
+            watch.cancelled = True
+        for thread in busy:
+            thread.join(5)
+        self._fetcher.close()
+
+    @functools.cached_property
+    def _maker(self) -> Maker:
+        try:
+            return self._setup.maker.on_device(self._setup.device)
+        except LatentStoreError as error:
+            raise StopRun from error
+
+    def _attempt(self, job: Job, watch: Watch) -> dict[str, Any]:
+        try:
+            return vars(build_clip(job, self._maker, self._depot, self._fetcher, watch, self._turn))
+        except StopRun as stop:
+            return {"fatal": stop.__cause__}
+        except StorageError as error:
+            return {"fatal": error}
+        except LatentStoreError as error:
+            return {"error": str(error)}
+        except BaseException as error:  # From a library or a user's class, and perhaps only for this file.
+            return {"error": f"{type(error).__name__}: {error}"}
