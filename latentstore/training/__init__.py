@@ -1,0 +1,1 @@
+"""Windows for training: which ones, in what order, and how they reach the model."""

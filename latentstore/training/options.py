@@ -1,0 +1,111 @@
+"""A dataset's arguments, checked and put into one form."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from latentstore.errors import LatentStoreWarning, UsageError
+from latentstore.store.names import choices, stream_list
+from latentstore.store.store import Store, open
+
+StoreLike = Store | str | os.PathLike[str]
+Stores = StoreLike | Sequence[StoreLike] | Sequence[tuple[StoreLike, float]] | Mapping[Any, float]
+Casts = torch.dtype | str | Mapping[str, torch.dtype | str] | None
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Which clips count, and for how much, going by the clip table alone."""
+
+    where: str | None
+    split: str | None
+    val_fraction: float
+    split_by: str | None
+    weights: str | None
+
+    def __post_init__(self) -> None:
+        one_of(self.split, "split", None, "train", "val")
+        if not (_is_number(self.val_fraction) and 0 < self.val_fraction < 1):
+            raise UsageError(f"val_fraction = {self.val_fraction!r} is not between 0 and 1; pass one such as 0.05")
+        object.__setattr__(self, "val_fraction", float(self.val_fraction))
+        if self.split_by is not None and self.split is None:
+            raise UsageError("split_by has no effect without split; pass split='train' or split='val'")
+        for name, wanted in (("where", "a SQL filter"), ("split_by", "a column name"), ("weights", "a column name")):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise UsageError(f"{name} = {value!r:.60} is not text; pass {wanted}")
+
+
+def one_of(value: Any, what: str, *allowed: Any) -> Any:
+    if value not in allowed:
+        raise UsageError(f"{what} = {value!r} is unknown; use {' or '.join(map(repr, allowed))}")
+    return value
+
+
+def optional_function(value: Any, what: str) -> Any:
+    if value is not None and not callable(value):
+        raise UsageError(f"{what} = {value!r:.60} cannot be called; pass a function")
+    return value
+
+
+def name_list(value: str | Iterable[str] | None, what: str) -> tuple[str, ...]:
+    names = stream_list(value) if isinstance(value, Iterable) else [] if value is None else [value]
+    if odd := [name for name in names if not isinstance(name, str)]:
+        raise UsageError(f"{what} holds {odd[0]!r:.60}; pass a list of strings")
+    return tuple(map(str, names))
+
+
+def open_stores(given: Stores) -> tuple[list[Store], list[float] | None]:
+    """The stores, and their weights if they have any."""
+    entries: list[Any] = [given]
+    if isinstance(given, Mapping):
+        entries = list(given.items())
+    elif isinstance(given, list | tuple):
+        entries = list(given)
+    weighted = bool(entries) and all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in entries)
+    stores = [entry[0] for entry in entries] if weighted else entries
+    if not stores or not all(isinstance(store, Store | str | os.PathLike) for store in stores):
+        raise UsageError("store must be a Store or a URL, a list of them, or a dict from each to its weight")
+    if weighted and (odd := [w for _, w in entries if not (_is_number(w) and 0 < w < math.inf)]):
+        raise UsageError(f"a store's weight is {odd[0]!r:.60}; use numbers above zero")
+    opened = [store if isinstance(store, Store) else open(store) for store in stores]
+    return opened, [float(weight) for _, weight in entries] if weighted else None
+
+
+def check_streams(stores: Sequence[Store], names: Iterable[str]) -> None:
+    for name in names:
+        if len({store._slot(name).encoder for store in stores}) > 1:
+            message = f"the stores' streams {name!r} come from different encoders; compare their `store.streams`"
+            warnings.warn(message, LatentStoreWarning, stacklevel=3)
+
+
+def parse_casts(given: Casts, streams: Sequence[str]) -> dict[str | None, torch.dtype]:
+    """The type for each stream; under None, the type for every floating-point stream."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        if not _dtype(given).is_floating_point:
+            raise UsageError(f"dtype = {given} would truncate every float stream; pass a dict from stream to type")
+        return {None: _dtype(given)}
+    for name in given:
+        if name not in streams:
+            raise UsageError(f"dtype names {name!r}, which is not a stream of this dataset; {choices(name, streams)}")
+    return {name: _dtype(value) for name, value in given.items()}
+
+
+def _dtype(value: Any) -> torch.dtype:
+    dtype = getattr(torch, value, None) if isinstance(value, str) else value
+    if not isinstance(dtype, torch.dtype):
+        raise UsageError(f"dtype = {value!r} is not a torch type; pass one such as torch.bfloat16 or 'float32'")
+    return dtype
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)

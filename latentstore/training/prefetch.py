@@ -1,0 +1,204 @@
+"""Reading ahead across batches on two threads: one plans and starts reads, the other finishes and collates."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from latentstore.storage import process
+from latentstore.training.buffers import Allocate
+from latentstore.training.collation import batch_memory, without_rows
+from latentstore.training.dataset import WindowDataset
+from latentstore.training.job import Job
+from latentstore.training.order import Order, Step
+from latentstore.training.stats import Report
+
+# More at once would only make the next batch share the network with later ones.
+_WINDOWS_IN_FLIGHT = 32
+_MIN_BATCHES_IN_FLIGHT = 2
+_BATCHES_AHEAD = 64
+_JOIN_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is the same for all of a loader's batches. `budget` is in bytes."""
+
+    dataset: WindowDataset
+    order: Order
+    collate: Callable[[Sequence[Any]], Any]
+    budget: int
+
+
+class Delivery(NamedTuple):
+    batch: Any
+    report: Report
+
+
+class _Started(NamedTuple):
+    step: Step
+    job: Job
+    windows: int
+    began: float
+    nbytes: int
+
+
+def read_ahead(
+    work: Work, epoch: int, steps: Iterable[Step], allocate: Allocate, scratch: Allocate, in_worker: bool = False
+) -> Generator[Delivery, None, None]:
+    """This rank's batch of each step, in order. An error comes in the place of the batch that it befell.
+
+    A batch counts against the budget until it is yielded; in a worker, until the parent has taken it and asks again.
+    """
+    pipeline = _Pipeline(work, epoch, steps, allocate, scratch)
+    try:
+        while (nbytes := pipeline.wait()) is not None:
+            if not in_worker:
+                pipeline.release(nbytes)
+            # No variable here may refer to the batch, or its memory could not be recycled when the user drops it.
+            yield pipeline.pop()
+            if in_worker:
+                pipeline.release(nbytes)
+    finally:
+        pipeline.close()
+
+
+class _Pipeline:
+    """Both queues end with None, or with an exception."""
+
+    def __init__(self, work: Work, epoch: int, steps: Iterable[Step], allocate: Allocate, scratch: Allocate) -> None:
+        self._work, self._epoch, self._memory = work, epoch, (allocate, scratch)
+        self._changed = threading.Condition()
+        self._started: collections.deque[_Started | BaseException | None] = collections.deque()
+        self._ready: collections.deque[tuple[Delivery, int] | BaseException | None] = collections.deque()
+        self._bytes = self._batches = 0
+        self._in_flight = max(_MIN_BATCHES_IN_FLIGHT, _WINDOWS_IN_FLIGHT // work.order.batch_size)
+        self._closed, self._pid = False, os.getpid()
+        self._traffic = dataclasses.asdict(process.counters())
+        self._threads = [
+            threading.Thread(target=self._start_all, args=(steps,), name="latentstore-plan", daemon=True),
+            threading.Thread(target=self._finish_all, name="latentstore-collate", daemon=True),
+        ]
+        # A daemon thread that is inside torch when the interpreter ends aborts the process.
+        atexit.register(self.close)
+        for thread in self._threads:
+            thread.start()
+
+    def wait(self) -> int | None:
+        """The bytes of the next batch, once it is ready; None at the end."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._closed)
+            entry = self._ready[0] if self._ready else None
+        if isinstance(entry, BaseException):
+            raise entry
+        return None if entry is None else entry[1]
+
+    def pop(self) -> Delivery:
+        entry = self._ready.popleft()
+        assert isinstance(entry, tuple), "`wait` came first"
+        return entry[0]
+
+    def release(self, nbytes: int) -> None:
+        with self._changed:
+            self._bytes -= nbytes
+            self._batches -= 1
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return  # A forked child has none of the threads, and may have inherited the lock held.
+        atexit.unregister(self.close)
+        with self._changed:
+            self._closed = True
+            started = list(self._started)
+            self._ready.clear()
+            self._changed.notify_all()
+        for entry in started:
+            if isinstance(entry, _Started):
+                entry.job.read.cancel()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(_JOIN_SECONDS)  # One that waits on a stalled request ends by itself later.
+
+    def _start_all(self, steps: Iterable[Step]) -> None:
+        end = None
+        try:
+            for step in steps:
+                if not self._start(step):
+                    break
+        except BaseException as error:
+            end = error
+        with self._changed:
+            self._started.append(end)
+            self._changed.notify_all()
+
+    def _start(self, step: Step) -> bool:
+        began, order = time.perf_counter(), self._work.order
+        places = order.share(step)
+        # A rank with no window reads one all the same, to learn what an empty batch looks like.
+        indices = order.indices(self._epoch, step.bucket, places or [step.first])
+        job = Job(self._work.dataset, self._epoch, indices, stacked=True)
+        nbytes = job.read.nbytes
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._has_room(nbytes))
+            if self._closed:
+                return False
+            self._bytes += nbytes
+            self._batches += 1
+        job.start(*self._memory)
+        with self._changed:
+            if self._closed:
+                job.read.cancel()
+            self._started.append(_Started(step, job, len(places), began, nbytes))
+            self._changed.notify_all()
+        return True
+
+    def _has_room(self, nbytes: int) -> bool:
+        if not self._batches:
+            return True
+        fits = self._bytes + nbytes <= self._work.budget
+        return fits and self._batches < _BATCHES_AHEAD and len(self._started) < self._in_flight
+
+    def _finish_all(self) -> None:
+        end = None
+        try:
+            while self._finish_next():
+                pass
+        except BaseException as error:
+            end = error
+        with self._changed:
+            self._ready.append(end)
+            self._changed.notify_all()
+
+    def _finish_next(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._started or self._closed)
+            entry = None if self._closed else self._started[0]
+        if isinstance(entry, BaseException):
+            raise entry
+        if entry is None:
+            return False
+        ready = self._deliver(entry), entry.nbytes
+        with self._changed:
+            self._started.popleft()
+            self._ready.append(ready)
+            del entry, ready  # Before the user can have the batch, so that theirs is the last reference.
+            self._changed.notify_all()
+        return True
+
+    def _deliver(self, entry: _Started) -> Delivery:
+        job = entry.job
+        samples = job.finish()
+        with batch_memory(job.read.tensors, self._memory[0]):
+            batch = self._work.collate(samples)
+        before, self._traffic = self._traffic, dataclasses.asdict(process.counters())
+        traffic = {name: total - before[name] for name, total in self._traffic.items()}
+        report = Report(entry.step, entry.windows, entry.began, job.read.arrived, job.skips, traffic)
+        return Delivery(batch if entry.windows else without_rows(batch), report)

@@ -1,0 +1,168 @@
+"""Reading a batch of windows: all ranges in flight together, each array decoded into its row of the batch."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from latentstore.errors import CorruptDataError
+from latentstore.format.plan import ReadPlan, plan_rows
+from latentstore.store.clip import Clip
+from latentstore.store.reader import Pending
+from latentstore.timeline import MAIN, PerFrame, pad_indices
+from latentstore.training import buffers
+from latentstore.training.windows import channel_axis
+
+
+class Read(NamedTuple):
+    """Streams to read for one window. With `under`, they go into a dict of that name, along with their `"start"`."""
+
+    streams: Sequence[str]
+    start: int
+    length: int
+    step: int = 1
+    under: str | None = None
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """How arrays turn into a sample's tensors."""
+
+    pad: str | None
+    channels_first: bool
+    casts: Mapping[str | None, torch.dtype]
+
+
+class _Piece:
+    """One array of one window."""
+
+    def __init__(self, under: str | None, plan: ReadPlan, is_stream: bool, frames: list[int] | None = None) -> None:
+        self.under, self.plan, self.is_stream = under, plan, is_stream
+        self.frames = frames  # of a short clip: the row of the plan that each row of the result repeats
+        self.shape = plan.shape if frames is None else (len(frames), *plan.shape[1:])
+        self.tensor: torch.Tensor
+        self.rows: np.ndarray  # the same memory, before any cast
+        self.source: np.ndarray | None = None  # where the values arrive, if not in `rows`
+
+
+class BatchRead:
+    """Planned on construction, which costs no request once the clips' offsets are loaded. Then `start`, `wait`, `take`.
+
+    With `stacked`, arrays of one name and shape are the rows of one tensor. Otherwise each has memory of its own.
+    """
+
+    def __init__(self, windows: Sequence[tuple[Clip, Sequence[Read]]], how: Presentation, stacked: bool) -> None:
+        self._windows, self._how = windows, how
+        self._pieces = [[piece for read in reads for piece in _plan(clip, read, how.pad)] for clip, reads in windows]
+        groups: dict[Any, list[_Piece]] = collections.defaultdict(list)
+        for at, pieces in enumerate(self._pieces):
+            for piece in pieces:
+                groups[piece.under, piece.plan.key, piece.shape, piece.plan.dtype, stacked or at].append(piece)
+        self._groups = [(group, *self._types(group[0])) for group in groups.values()]
+        self.nbytes = sum(
+            len(group) * math.prod(group[0].shape) * sum(dtype.itemsize for dtype in {stored, wanted})
+            for group, stored, wanted in self._groups
+        )
+        self.tensors: list[torch.Tensor] = []
+        self.arrived = 0.0
+        self._casts: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._pending: list[Pending] = []
+
+    def start(self, allocate: buffers.Allocate, scratch: buffers.Allocate) -> None:
+        """`allocate` gives the memory that the samples keep, and `scratch` the memory that is dropped after a cast."""
+        for group, stored, wanted in self._groups:
+            shape = (len(group), *group[0].shape)
+            result = raw = buffers.empty(allocate, shape, wanted)
+            if wanted != stored:
+                raw = buffers.empty(scratch, shape, stored)
+                self._casts.append((result, raw))
+            self.tensors.append(result)
+            array = (raw.view(torch.int16) if stored == torch.bfloat16 else raw).numpy()
+            for piece, tensor, rows in zip(group, result.unbind(), array, strict=True):
+                piece.tensor, piece.rows = tensor, rows
+
+        fetched: dict[Any, np.ndarray] = {}
+        for (clip, _), pieces in zip(self._windows, self._pieces, strict=True):
+            plans, outputs = [], []
+            for piece in pieces:
+                plan, out = piece.plan, piece.rows
+                if piece.frames is not None:
+                    piece.source = out = np.empty(plan.shape, out.dtype)
+                elif plan.spec.static and plan.fetches:
+                    # Clips with one prompt share its embedding.
+                    first = fetched.setdefault((id(clip._reader), plan.fetches[0].key, plan.shape), out)
+                    if first is not out:
+                        piece.source = first
+                        continue
+                plans.append(plan)
+                outputs.append(out)
+            self._pending.append(clip._reader.submit(plans, outputs))
+
+    def wait(self) -> dict[int, CorruptDataError]:
+        """The damage that was found, by window. Other errors are raised."""
+        damage = {}
+        try:
+            for at, pending in enumerate(self._pending):
+                try:
+                    pending.result()
+                except CorruptDataError as error:
+                    damage[at] = CorruptDataError(str(error))  # A traceback would keep the batch's memory alive.
+                self.arrived = max(self.arrived, pending.arrived)
+        except BaseException:
+            self.cancel()
+            raise
+        return damage
+
+    def cancel(self) -> None:
+        for pending in self._pending:
+            pending.cancel()
+
+    def take(self) -> list[dict[str, Any]]:
+        """Each window's tensors, after a `wait` that found no damage."""
+        for pieces in self._pieces:
+            for piece in pieces:
+                if piece.source is not None:
+                    piece.rows[...] = piece.source if piece.frames is None else piece.source[piece.frames]
+        for result, raw in self._casts:
+            result.copy_(raw)
+        samples = []
+        for (_, reads), pieces in zip(self._windows, self._pieces, strict=True):
+            sample: dict[str, Any] = {read.under: {"start": read.start} for read in reads if read.under}
+            for piece in pieces:
+                axis = channel_axis(piece.plan.spec) if self._how.channels_first and piece.is_stream else 0
+                tensor = piece.tensor.movedim(axis, 0) if axis else piece.tensor
+                (sample[piece.under] if piece.under else sample)[piece.plan.key] = tensor
+            samples.append(sample)
+        return samples
+
+    def _types(self, piece: _Piece) -> tuple[torch.dtype, torch.dtype]:
+        """As stored, and as delivered."""
+        stored = getattr(torch, piece.plan.spec.dtype if piece.is_stream else piece.plan.dtype.name)
+        casts = self._how.casts
+        default = casts.get(None, stored) if stored.is_floating_point else stored
+        return stored, casts.get(piece.plan.key, default)
+
+
+def _plan(clip: Clip, read: Read, pad: str | None) -> list[_Piece]:
+    span = (read.length - 1) * read.step + 1
+    if pad is None or read.start or span <= clip.num_frames:
+        plans = clip._plan(read.start, read.length, read.streams, read.step)
+        return [_Piece(read.under, plan, plan.key in read.streams) for plan in plans]
+    pieces = []
+    for name in read.streams:
+        record = clip._record(name)
+        if record.spec.static:
+            pieces += [_Piece(read.under, plan, plan.key == name) for plan in clip._plan(0, 1, name)]
+        elif isinstance(record.spec.timing, PerFrame):
+            [plan] = clip._plan(0, clip.num_frames, name)
+            pieces.append(_Piece(read.under, plan, True, pad_indices(clip.num_frames, span, pad)[:: read.step]))
+        else:
+            have, want = (record.spec.timing.rows(n, clip.fps, False)[MAIN] for n in (clip.num_frames, span))
+            pieces.append(_Piece(read.under, plan_rows(clip.id, record, [(MAIN, range(have))], want), True))
+    return pieces
