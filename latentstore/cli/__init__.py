@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import latentstore
-from latentstore.cli import explore, ingest, inspect
+from latentstore.cli import explore, ingest, inspect, layouts
 from latentstore.cli.terminal import say
 from latentstore.errors import ConflictError, FormatError, LatentStoreError, NotFoundError, UsageError, WindowError
 
@@ -19,6 +19,7 @@ from latentstore.errors import ConflictError, FormatError, LatentStoreError, Not
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for commands in (
     ingest.commands,
+    layouts.commands,
     inspect.commands,
     explore.commands,
 ):

@@ -1,0 +1,9 @@
+"""`import LAYOUT` and `export LAYOUT`."""
+
+import typer
+
+commands = typer.Typer()
+_imports = typer.Typer(no_args_is_help=True, subcommand_metavar="LAYOUT SOURCE STORE", rich_markup_mode=None)
+_exports = typer.Typer(no_args_is_help=True, subcommand_metavar="LAYOUT STORE DEST", rich_markup_mode=None)
+commands.add_typer(_imports, name="import", help="Bring the files of an existing training layout into a store.")
+commands.add_typer(_exports, name="export", help="Write a store's clips as the files of a training layout.")
