@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import json
 import random
 import time
 import uuid
@@ -74,12 +75,15 @@ class Committer:
         version = latest_version(self.location)
         if version.store != self.catalog.version.store:
             raise ConflictError(f"{self.location.url} was repaired or replaced during this write; run it again")
-        self.catalog = self.catalog.at(version)
+        if version.number > self.catalog.version.number:  # A listing may lag behind this committer's own entry.
+            self.catalog = self.catalog.at(version)
 
     def publish(self, action: str, change: Callable[[Catalog], Version | None]) -> Version | None:
         """Commit `change(latest catalog)`, asking again whenever another writer was first. None changes nothing."""
         self.claim()
         for attempt in range(_TRIES):
+            # Also the first time: a refusal or a None has no put to find out that the catalog was out of date.
+            self.refresh()
             head = self.catalog.version
             draft = change(self.catalog)
             if draft is None:
@@ -98,7 +102,6 @@ class Committer:
                 self.catalog = self.catalog.at(version)
                 return version
             time.sleep(random.uniform(0, min(0.005 * attempt, 1)))
-            self.refresh()
         raise ConflictError(f"other writers got to {self.location.url} first {_TRIES} times; use fewer, and run again")
 
     def admit(self, schema: Schema, record: ClipRecord) -> Schema:
@@ -116,9 +119,8 @@ class Committer:
 
         Returns the reason for each clip that had to be left out; the others are committed.
         """
-        # An id may come twice, the second record following the first.
-        follows = {record.id: record.predecessor for record in reversed(records)}
-        newest = {record.id: record for record in records}
+        chains, forks = _chains(records)
+        recipe = json.loads(json.dumps(recipe))  # As the log gives it back, so that an equal one commits nothing.
         refused: dict[str, str] = {}
         written: list[tuple[Any, SegmentRef]] = []
 
@@ -126,13 +128,14 @@ class Committer:
             head, schema, accepted = catalog.version, catalog.schema, []
             counts: collections.Counter[str] = collections.Counter()
             refused.clear()
-            for record in newest.values():
+            for chain in chains:
+                record = chain[-1]
                 row = catalog.find(record.id)
                 current = None if row is None else catalog.clip(row)
                 if current and current.write == record.write:
                     continue  # An earlier call got through, though its caller saw it fail.
                 try:
-                    _check(catalog, record, follows[record.id], current)
+                    _check(catalog, chain, current)
                     schema = self.admit(schema, record)
                 except ConflictError as error:
                     refused[record.id] = str(error)
@@ -159,7 +162,7 @@ class Committer:
 
         if records or recipe not in (None, self.catalog.version.recipe):
             self.publish(action, change)
-        return refused
+        return forks | refused
 
     def promote(self) -> dict[str, int]:
         """Switch readers to each replacement that is complete. Returns how many clips the others still lack."""
@@ -178,7 +181,6 @@ class Committer:
             return dataclasses.replace(catalog.version, schema=schema, summary={"replaced": done}) if done else None
 
         if self.catalog.schema.incoming:
-            self.refresh()
             self.publish("replace", change)
         return lacking
 
@@ -200,12 +202,28 @@ class Committer:
         return len(read) if self.publish("compact", change) else 0
 
 
-def _check(catalog: Catalog, record: ClipRecord, follows: str | None, current: ClipRecord | None) -> None:
-    if (current.write if current else None) != follows:
+def _chains(records: Sequence[ClipRecord]) -> tuple[list[list[ClipRecord]], dict[str, str]]:
+    """Each id's writes, every one following the last, and the reason for each id that also had one that did not."""
+    chains: dict[str, list[ClipRecord]] = {}
+    forks = {}
+    for record in records:
+        chain = chains.setdefault(record.id, [])
+        if not chain or record.predecessor == chain[-1].write:
+            chain.append(record)
+        elif all(record.write != earlier.write for earlier in chain):
+            forks[record.id] = "it was written twice at once, and the first write counts; make the second again"
+    return list(chains.values()), forks
+
+
+def _check(catalog: Catalog, chain: Sequence[ClipRecord], current: ClipRecord | None) -> None:
+    # The chain's first writes may be in already, from a call that got through though its caller saw it fail.
+    follows = [record.predecessor for record in chain]
+    latest = current.write if current else None
+    if latest not in follows:
         raise ConflictError("another writer changed this clip first; write it again to replace that")
-    if time.time() - record.written > MAX_AGE_DAYS * 86_400:
+    if time.time() - chain[follows.index(latest)].written > MAX_AGE_DAYS * 86_400:
         raise ConflictError(f"its data is over {MAX_AGE_DAYS} days old, so `gc` may take it; write it again")
-    for stream in record.streams:
+    for stream in chain[-1].streams:
         if not _still_shared(catalog, stream):
             raise ConflictError(f"`gc` has taken the shared data of stream {stream.name!r}; write the clip again")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 import uuid
 
@@ -10,6 +11,13 @@ from latentstore.format import paths
 from latentstore.storage.location import Location
 
 LEASE_SECONDS = 600
+_NAME = re.compile(r"[0-9a-f]{32}\.([0-9]+)")
+
+
+def has_lapsed(name: str) -> bool:
+    """Whether `name` is that of a lease, and of one that no longer counts."""
+    match = _NAME.fullmatch(name)
+    return match is not None and time.time() - int(match[1]) / 1e9 >= LEASE_SECONDS
 
 
 def enforces_put_if_absent(location: Location) -> bool:
@@ -25,12 +33,12 @@ class Lease:
         self._key: str | None = None
 
     def renew(self) -> None:
-        old, self._key = self._key, f"{paths.LEASES}/{self._name}.{time.time_ns()}"
-        self._location.put(self._key, b"")
+        key = f"{paths.LEASES}/{self._name}.{time.time_ns()}"
+        self._location.put(key, b"")
+        old, self._key = self._key, key
         self._location.delete([old] if old else [])
         for entry in self._location.children(paths.LEASES):
-            name, _, stamp = entry.partition(".")
-            if name != self._name and stamp.isdigit() and time.time() - int(stamp) / 1e9 < LEASE_SECONDS:
+            if _NAME.fullmatch(entry) and not entry.startswith(self._name) and not has_lapsed(entry):
                 self.release()
                 raise ConflictError(
                     f"another writer is using {self._location.url}, whose server does not enforce put-if-absent, so "

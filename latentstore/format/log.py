@@ -45,6 +45,7 @@ class Version:
     recipe: Mapping[str, Any] | None = None
     tags: Mapping[str, int] = field(default_factory=dict)
     collected: tuple[tuple[int, int], ...] = ()  # half-open runs of versions whose data may be gone
+    formerly: str | None = None  # the UUID before a repair, which the root holds until that repair's last write
 
     def is_collected(self, number: int) -> bool:
         return any(first <= number < stop for first, stop in self.collected)
@@ -59,7 +60,7 @@ def read_version(location: Location, number: int) -> Version:
     key = paths.log_key(number)
     try:
         data = json.loads(location.get(key))
-        if data.pop("checksum") != digest(data):
+        if data.pop("checksum") != digest(data) or data["number"] != number:
             raise ValueError
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = "missing" if isinstance(error, NotFoundError) else "damaged"
@@ -67,7 +68,15 @@ def read_version(location: Location, number: int) -> Version:
     data["schema"] = Schema.from_json(data["schema"])
     data["segments"] = tuple(SegmentRef(*(ref[name] for name in SegmentRef._fields)) for ref in data["segments"])
     data["collected"] = tuple((first, stop) for first, stop in data["collected"])
-    return Version(**{f.name: data[f.name] for f in fields(Version)})
+    return Version(**{f.name: data[f.name] for f in fields(Version) if f.name in data})
+
+
+def surviving_version(location: Location, number: int) -> Version | None:
+    """None if the entry is missing or damaged."""
+    try:
+        return read_version(location, number)
+    except CorruptDataError:
+        return None
 
 
 def latest_number(location: Location) -> int | None:
@@ -90,7 +99,7 @@ def latest_version(location: Location) -> Version:
     if number is None:
         return Version(store_id)
     version = read_version(location, number)
-    if version.store != store_id:
+    if store_id not in (version.store, version.formerly):
         raise CorruptDataError(f"the catalog in {location.url} belongs to another store; {_REPAIR}")
     return version
 

@@ -74,7 +74,7 @@ def read_root(location: Location) -> str:
     except NotFoundError:
         raise NotFoundError(
             f"no store at {location.url}: it has no {paths.METADATA}; check the URL, or make a store there with "
-            "`latentstore ingest` or `latentstore.Writer`"
+            "`latentstore ingest` or `latentstore.Writer`; if one has lost that file, run `latentstore repair`"
         ) from None
     try:
         about = json.loads(document)["attributes"][NAMESPACE]

@@ -83,7 +83,7 @@ class Schema:
         """
         changed = {}
         for key, value in meta.items():
-            known, kind = self.columns.get(key), _column_type(value)
+            known, kind = self.columns.get(key), column_type(value)
             if kind is None or known in (kind, "text") or (known, kind) == ("float", "int"):
                 continue
             if known is not None and (known, kind) != ("int", "float"):
@@ -109,7 +109,7 @@ class Schema:
         return cls(streams, incoming, data["columns"])
 
 
-def _column_type(value: Any) -> str | None:
+def column_type(value: Any) -> str | None:
     if value is None:
         return None
     if isinstance(value, bool):
