@@ -12,10 +12,11 @@ import torch
 Allocate = Callable[[int], torch.Tensor]  # from a number of bytes to that many uint8
 
 _SMALL_BYTES = 64 << 10  # malloc recycles these by itself.
+_MIN_BLOCKS = 3
 
 
 class Recycler:
-    """Lends out memory whose pages are already faulted in. Keeps at most `capacity` idle bytes.
+    """Lends out memory whose pages are already faulted in. Keeps `capacity` idle bytes, or a few blocks if larger.
 
     A block comes back when the storage of its tensor dies, which is after the last view of it, in torch or numpy.
     That may happen on any thread, in the middle of anything, so there are no locks: only atomic dict operations.
@@ -37,6 +38,7 @@ class Recycler:
     def _take(self, size: int) -> np.ndarray:
         grain = 1 << (size.bit_length() - 4)
         rounded = -(-size // grain) * grain
+        self._capacity = max(self._capacity, _MIN_BLOCKS * rounded)
         # The latest to come back is the likeliest to be in the processor's cache.
         for key, block in reversed(self._idle.copy().items()):
             if len(block) == rounded and self._idle.pop(key, None) is not None:

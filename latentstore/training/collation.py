@@ -81,7 +81,7 @@ def without_rows(batch: Any) -> Any:
         return {key: without_rows(value) for key, value in batch.items()}
     if isinstance(batch, tuple):
         return getattr(batch, "_make", tuple)(without_rows(value) for value in batch)
-    if isinstance(batch, list) or getattr(batch, "ndim", 0):
+    if isinstance(batch, list) or (isinstance(batch, torch.Tensor | np.ndarray) and batch.ndim):
         return batch[:0]
     if batch is None or isinstance(batch, str | int | float | torch.Tensor):
         return batch

@@ -63,7 +63,7 @@ class Draws(random.Random):
     """One sample's generator: a `random.Random` on SplitMix64, which costs nothing to seed."""
 
     def seed(self, a: Any = 0, version: int = 2) -> None:
-        self._state = a & _MASK
+        self._state = (a or 0) & _MASK
         self.gauss_next = None
 
     def getstate(self) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import itertools
 import pickle
 import traceback
@@ -53,6 +54,11 @@ def _portable(error: Exception, worker: int) -> Exception:
     return error
 
 
+def _freeze(worker: int) -> None:
+    """A collection writes to every object that it visits, which would make a forked worker copy the parent's heap."""
+    gc.freeze()
+
+
 def _unchanged(value: Any) -> Any:
     return value
 
@@ -90,6 +96,7 @@ class Workers:
             batch_size=None,
             collate_fn=_unchanged,
             prefetch_factor=1,
+            worker_init_fn=_freeze,
             generator=torch.Generator(),
             **self._options,
         )

@@ -1,0 +1,85 @@
+import shutil
+
+import pytest
+from torch.utils.data import DataLoader
+
+import latentstore as ls
+from tests.support.proxy import KINDS
+from tests.training.numbered import checked, damage, flat, global_batches, windows, write_numbered
+
+
+@pytest.fixture
+def damaged(tmp_path):
+    """A store of 12 clips, two of them damaged, and the batches that it served before."""
+    store = write_numbered(tmp_path, [21] * 12)
+    sound = global_batches(ls.WindowDataset(store, 9), 4, 1)
+    damage(store, "c003")
+    shutil.rmtree(store["c007"].url("audio"))
+    return store, sound
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_every_tensor_is_right_while_a_tenth_of_requests_fail(proxy, workers):
+    store = ls.open(proxy.url, storage_options=proxy.options | {"stall_seconds": 0.5})
+    dataset = ls.WindowDataset(store, 9, epoch_size=120)
+    expected = global_batches(dataset, 6, 1)
+    proxy.clear()
+    proxy.inject(0.1)
+    loader = ls.WindowLoader(dataset, 6, num_workers=workers)
+    assert checked(loader, 9) == expected
+    assert {request.fault for request in proxy.requests} >= set(KINDS)
+    assert loader.stats()["retries"] > 10
+
+
+def test_an_outage_past_the_deadline_is_an_error_and_never_a_skip(proxy):
+    store = ls.open(proxy.url, storage_options=proxy.options | {"deadline_seconds": 0.3})
+    loader = ls.WindowLoader(ls.WindowDataset(store, 9, "x", on_error="skip"), 6)
+    proxy.outage(True)
+    with pytest.raises(ls.StorageError, match="stream 'x'"):
+        list(loader)
+    proxy.outage(False)
+    assert len(checked(loader, 9)) == 2
+
+
+def test_a_warm_epoch_makes_no_request(proxy, tmp_path):
+    store = ls.open(proxy.url, storage_options=proxy.options | {"hedge": False}, cache_dir=tmp_path, cache_size="50MB")
+    dataset = ls.WindowDataset(store, 9, sampling="window")
+    checked(ls.WindowLoader(dataset, 6, num_workers=2, last_batch="short"), 9)
+    assert any("/clips/" in request.path for request in proxy.requests)
+    proxy.clear()
+    dataset.set_epoch(1)
+    assert len(flat(checked(ls.WindowLoader(dataset, 6, last_batch="short"), 9))) == len(dataset)
+    assert proxy.requests == []
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_damage_raises_in_the_place_of_its_batch(damaged, workers):
+    store, sound = damaged
+    loader = ls.WindowLoader(ls.WindowDataset(store, 9), num_workers=workers)
+    with pytest.raises(ls.CorruptDataError, match=r"^clip 'c00[37]', stream '(x|audio)'"):
+        list(loader)
+    first_bad = next(at for at, (clip_id, _) in enumerate(flat(sound)) if clip_id in ("c003", "c007"))
+    assert loader.state_dict()["batches"] == first_bad
+
+
+def test_skipping_substitutes_the_same_windows_everywhere_and_says_so(damaged, caplog):
+    store, sound = damaged
+    dataset = ls.WindowDataset(store, 9, on_error="skip")
+    loader = ls.WindowLoader(dataset, 4, num_workers=2)
+    served = checked(loader, 9)
+    assert loader.stats()["skipped"] == len(caplog.records) >= 2
+    assert "'c003'" in caplog.text
+    assert served == global_batches(dataset, 4, 4)
+    for old, new in zip(flat(sound), flat(served), strict=True):
+        assert (new == old) == (old[0] not in ("c003", "c007"))
+    assert sorted(flat(checked(DataLoader(dataset, 3, num_workers=2), 9))) == sorted(flat(served))
+    assert dataset.skipped == loader.stats()["skipped"]
+
+
+def test_skipping_gives_up_past_its_limit(damaged):
+    store, _ = damaged
+    once = ls.WindowDataset(store, 9, on_error="skip", max_skips=1)
+    hopeless = ls.WindowDataset(store, 9, on_error="skip", max_skips=5, where="n = 3")
+    for attempt in (lambda: list(ls.WindowLoader(once, num_workers=2)), lambda: windows(once), lambda: hopeless[0]):
+        with pytest.raises(ls.CorruptDataError, match=r"max_skips = \d.*the last: clip 'c00"):
+            attempt()
