@@ -1,0 +1,1 @@
+"""Looking after a store: its history and tags, removal, verification, garbage collection and repair."""

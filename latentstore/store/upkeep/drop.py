@@ -1,0 +1,38 @@
+"""Taking damaged streams out of the catalog, so that the next ingest makes just those again."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+from latentstore.format import paths
+from latentstore.format.catalog import Catalog
+from latentstore.format.nodes import clip_attributes, group_document
+from latentstore.format.records import ClipRecord
+from latentstore.store.draft import ClipDraft
+from latentstore.store.upkeep.rewrite import rewrite
+from latentstore.store.upkeep.verify import Damage
+
+_KEPT = ("valid_frames", "height", "width", "loudness_db", "meta", "sources")
+
+
+def drop(catalog: Catalog, damage: Sequence[Damage]) -> dict[str, str]:
+    """Commit each clip without its damaged streams. A group's lost metadata costs no stream: it is written again.
+
+    Returns the reason for each clip that has changed since `catalog`, and so is left alone.
+    """
+    damaged = collections.defaultdict(set)
+    for item in damage:
+        if item.stream is not None:
+            damaged[item.clip].add((item.stream, item.encoder))
+            continue
+        record = catalog.record(item.clip)
+        assert record is not None
+        own = item.key == f"{record.group}/{paths.METADATA}"
+        catalog.location.put(item.key, group_document(clip_attributes(record) if own else None))
+
+    def without(draft: ClipDraft, old: ClipRecord) -> ClipRecord:
+        sound = [stream for stream in old.streams if (stream.name, stream.encoder) not in damaged[old.id]]
+        return draft.finish(old.fps, old.num_frames, sound, **{name: getattr(old, name) for name in _KEPT})
+
+    return rewrite(catalog, list(damaged), "drop", without, streams=True)

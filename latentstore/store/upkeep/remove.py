@@ -1,0 +1,29 @@
+"""Removing clips. Their data stays, for earlier versions, until `gc` takes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from latentstore.errors import UsageError
+from latentstore.format.records import ClipRecord
+from latentstore.store.draft import ClipDraft
+from latentstore.store.store import Store
+from latentstore.store.upkeep.rewrite import rewrite
+
+
+def choose(store: Store, ids: Sequence[str] = (), where: str | None = None) -> list[str]:
+    """The clips with these ids, all of which must exist, or those that match `where`."""
+    if bool(ids) == (where is not None):
+        raise UsageError("name the clips to remove either by id or with --where")
+    if where is not None:
+        return store._table.select(["id"], where)["id"].to_pylist()
+    return [store[clip_id].id for clip_id in dict.fromkeys(ids)]
+
+
+def remove(store: Store, ids: Sequence[str]) -> dict[str, str]:
+    """Commit a tombstone for each clip. Returns the reason for each that stays, having changed since `store`."""
+
+    def tombstone(draft: ClipDraft, _: ClipRecord) -> ClipRecord:
+        return draft.tombstone()
+
+    return rewrite(store._catalog, ids, "rm", tombstone, streams=False)
