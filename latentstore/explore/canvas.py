@@ -12,9 +12,10 @@ from typing import Any
 import matplotlib.style
 import numpy as np
 from matplotlib import font_manager
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.transforms import Affine2D, Bbox, TransformedBbox
+from matplotlib.transforms import Affine2D
 
 from latentstore.explore.panels import Panel
 from latentstore.explore.text import number, one_line
@@ -52,12 +53,14 @@ class Canvas:
         self._agg = FigureCanvasAgg(self._figure)
         # From our pixels, counted down from the top, to matplotlib's. The height is known only at the end.
         self._flip = Affine2D().scale(1, -1)
+        self._places: list[tuple[Axes, range]] = []
 
     def words(self, x: float, text: str, limit: float | None = None, **style: Any) -> float:
         """Write on the current line, cut to end before `limit`, and return the x at which the text ends."""
         room = (self.width - RIGHT if limit is None else limit) - x
         text = one_line(text, 300)
-        artist = self._figure.text(x, self.y + 13, text, transform=self._flip, **({"color": GREY} | style))
+        style.setdefault("color", GREY)
+        artist = self._figure.text(x, self.y + 13, text, transform=self._flip, **style)
         while (width := artist.get_window_extent().width) > room and text:
             text = text[: min(len(text) - 1, max(0, int(len(text) * room / width) - 1))]
             artist.set_text(text and f"{text}…")
@@ -98,9 +101,10 @@ class Canvas:
             axes.tick_params(labelsize=8)
             rows.append(range(self.y, self.y + track.height))
             self.y += track.height + 8
-        self.y -= 6 if tracks else 0
+        self.y -= 9 if tracks else 0
         ruler = self._axes(1)
         ruler.set(xlim=self.window.seconds, yticks=[])
+        ruler.spines[["top", "left", "right"]].set_visible(False)
         ruler.locator_params(axis="x", nbins=max(2, self.inner // 90))
         ruler.xaxis.set_major_formatter(lambda value, _: f"{round(value, 6):.10g} s")
         self.y += 28
@@ -111,12 +115,12 @@ class Canvas:
         height = self.y + 8 + self.y % 2
         self._figure.set_size_inches((self.width + 0.01) / _DPI, (height + 0.01) / _DPI)
         self._flip.translate(0, height)
+        for axes, rows in self._places:
+            axes.set_position((LEFT / self.width, 1 - rows.stop / height, self.inner / self.width, len(rows) / height))
         self._agg.draw()
         return np.array(self._agg.buffer_rgba())[..., :3]
 
-    def _axes(self, height: int) -> Any:
-        box = Bbox.from_extents(LEFT, self.y + height, LEFT + self.inner, self.y)
-        place = TransformedBbox(box, self._flip + self._figure.transFigure.inverted())
+    def _axes(self, height: int) -> Axes:
         axes = self._figure.add_axes((0, 0, 1, 1))
-        axes.set_axes_locator(lambda *_: place)
+        self._places.append((axes, range(self.y, self.y + height)))
         return axes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-MASK_COLOURS = ((255, 64, 129), (0, 200, 255), (255, 214, 0), (118, 255, 3))
+MASK_COLOURS = ((0, 190, 255), (255, 64, 129), (255, 214, 0), (118, 255, 3))  # first, the one least like skin
 # The first component is brightness and the next two are hues, which the eye reads far better than three primaries.
 _COMPONENT_RGB = np.array([[0.42, 0.42, 0.42], [0.26, -0.04, -0.26], [-0.14, 0.2, -0.14]], np.float32)
 _FIT_SAMPLES = 20_000

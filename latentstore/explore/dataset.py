@@ -50,9 +50,9 @@ class _Axes:
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(taken)
-        self._names: dict[Hashable, str] = {}
+        self._names: dict[object, str] = {}
 
-    def name(self, identity: Hashable, wish: str) -> str:
+    def name(self, identity: object, wish: str) -> str:
         if identity not in self._names:
             while wish in self._taken:
                 wish += "_"
@@ -67,23 +67,25 @@ def build_dataset(clip: Clip) -> xr.Dataset:
     axes = _Axes(key for record in records for key in (record.name, record.spec.companion(record.name)) if key)
     variables: dict[str, dict[str, xr.Variable]] = {record.name: {} for record in records}
     coords: dict[str, xr.Variable] = {}
+    chunks: dict[str, int] = {}  # for dask: along each time axis, whole stored chunks of every stream on it
     # The first to ask names a shared axis: the frames, and then `latents` before `masked_latents`.
     for record in sorted(records, key=lambda r: (not _is_frames(r), not r.spec.row_shape[2:], len(r.name), r.name)):
         spec, inner = record.spec, _inner_dims(record, axes)
         for part in (part for part in record.arrays if part != OFFSETS):
             name = axes.name((record.name, part), f"{record.name}_{part}") if part else record.name
             dims = inner if spec.static else (_time_dim(clip, record, part, name, axes, coords), *inner)
-            lazy = LazyRows(clip, record, part)
-            chunks = dict(zip(dims, (_dask_rows(record, part), *spec.row_shape), strict=True))
-            variables[record.name][name] = xr.Variable(
-                dims, indexing.LazilyIndexedArray(lazy), _stream_attrs(record), {"preferred_chunks": chunks}
-            )
+            lazy = indexing.LazilyIndexedArray(LazyRows(clip, record, part))
+            variables[record.name][name] = xr.Variable(dims, lazy, _stream_attrs(record))
+            if not spec.static:
+                chunks[dims[0]] = math.lcm(chunks.get(dims[0], 1), _dask_rows(record, part))
         if spec.padded:
             mask = np.arange(spec.static_rows or 0) < (record.tokens or 0)
             variables[record.name][f"{record.name}_mask"] = xr.Variable(inner[:1], mask)
     facts = {"clip_id": clip.id, "fps": str(clip.fps), "num_frames": clip.num_frames, "valid_frames": clip.valid_frames}
     origin = {"store": clip._catalog.location.url, "version": clip._catalog.version.number}
     data = {name: variable for group in variables.values() for name, variable in group.items()}
+    for variable in (*data.values(), *coords.values()):
+        variable.encoding["preferred_chunks"] = {dim: chunks[dim] for dim in chunks if dim in variable.dims}
     return xr.Dataset(data, coords, facts | origin | _flat(clip.meta, "meta."))
 
 

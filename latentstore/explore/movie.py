@@ -48,7 +48,7 @@ def _pages(window: Window, panels: Sequence[Panel], tracks: Sequence[Track], ste
                 boxes.append((canvas.y + 20, x, height, max(1, min(cell, round(height * panel.aspect)))))
                 tallest = max(tallest, height)
             canvas.y += 20 + tallest + _GAP
-        lanes = canvas.tracks(tracks) or [range(canvas.y - 34, canvas.y - 22)]
+        lanes = canvas.tracks(tracks) or [range(canvas.y - 33, canvas.y - 21)]
         background = canvas.render()
 
     frames = [window.start + int(at * step) for at in range(math.ceil(window.length / step))]

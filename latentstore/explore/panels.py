@@ -92,11 +92,11 @@ def _plane(window: Window, record: StreamRecord) -> Panel:
     if role == "map":
         sample = colours.finite(_planes(window, record, window.spread(_FIT_FRAMES)))
         low, high = float(sample.min()), float(sample.max())
-        about = f"from {low:.3g} (blue) to {high:.3g} (yellow)"
+        about = f"from {low:.3g} (dark) to {high:.3g} (yellow)"
 
     def paint(plane: np.ndarray) -> np.ndarray:
         if role == "mask":
-            return np.where(colours.finite(plane)[..., None] > 0.5, *np.array([[235] * 3, [32] * 3], np.uint8))
+            return np.where(colours.finite(plane)[..., None] > 0.5, np.full(3, 235, np.uint8), np.uint8(32))
         return colours.paint_labels(plane) if role == "labels" else colours.paint_map(plane, low, high)
 
     def draw(frames: Numbers, size: Size) -> list[np.ndarray]:
@@ -127,7 +127,7 @@ def _components(latents: Latents, palettes: dict[object, colours.Palette]) -> Pa
         return pictures
 
     height, width = sample[0].shape[:2] if sample else record.spec.row_shape[1:]
-    return Panel(record.name, "three principal components as colour", width / height, draw)
+    return Panel(record.name, "three principal components as colour" + _gaps(latents), width / height, draw)
 
 
 def _decoded(latents: Latents, vae: VaeEncoder) -> Panel:
@@ -142,7 +142,12 @@ def _decoded(latents: Latents, vae: VaeEncoder) -> Panel:
     if isinstance(timing, Causal) and name != "dct" and not record.spec.heads and latents.window.start >= timing.stride:
         about += ", from a slice with no head"
     _, height, width = record.spec.row_shape
-    return Panel(record.name, about, width / height, draw)
+    return Panel(record.name, about + _gaps(latents), width / height, draw)
+
+
+def _gaps(latents: Latents) -> str:
+    whole = all(latents.place(frame) for frame in latents.window.spread(100).tolist())
+    return "" if whole else "; hatched where no latent holds the frame"
 
 
 def _blank(size: Size) -> np.ndarray:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ STREAM_HEADER = ("stream", "shape", "dtype", "timing", "clips", "size", "encoder
 
 def store_text(store: Store) -> str:
     """Only what opening the store has already read, so that printing one never waits for the network."""
-    names = {name: encoder_name(provenance) for name, provenance in store.streams.items()}
+    names = {name: _encoder(provenance) for name, provenance in store.streams.items()}
     streams = [f"{name} ({one_line(model, 60)})" if model else name for name, model in names.items()]
     lines = [f"<Store {store.url!r}: {counted(len(store), 'clip')} at version {store.version}>"]
     for label, items in (("streams: ", streams), ("metadata:", [*store._catalog.schema.columns])):
@@ -65,12 +66,9 @@ def clip_text(clip: Clip) -> str:
     end = duration(float(clip.num_frames / clip.fps))
     rows = [["", "", "", "", f"0 s{end:>{_BAR_CHARS - 3}}"]]
     for record in clip._chosen(None):
-        first, *others = _lanes(record, clip.num_frames) or [None]
-        cells = _clip_cells(clip, record)[:4]
-        rows.append([*cells, "." * _BAR_CHARS if first is None else _bar(first[1], clip.num_frames, record)])
-        rows += [
-            ["", "", "", f"  {name}", _bar(blocks, clip.num_frames, record)] for name, blocks in filter(None, others)
-        ]
+        bars = [(name, _bar(blocks, clip.num_frames, record)) for name, blocks in _lanes(record, clip.num_frames)]
+        rows.append([*_clip_cells(clip, record)[:4], bars[0][1] if bars else "." * _BAR_CHARS])
+        rows += [["", "", "", f"  {name}", bar] for name, bar in bars[1:]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     meta = [f"  {one_line(key, 40)}: {one_line(value, 100)}" for key, value in _meta(clip)]
@@ -108,7 +106,12 @@ def _meta(clip: Clip) -> list[tuple[str, object]]:
 def _clip_cells(clip: Clip, record: StreamRecord) -> list[str]:
     info = clip.streams[record.name]
     cells = [record.name, _shape(info.shape), record.spec.dtype, timing_name(info.timing)]
-    return [*cells, format_size(info.nbytes), encoder_name(record.provenance)]
+    return [*cells, format_size(info.nbytes), _encoder(record.provenance)]
+
+
+def _encoder(provenance: Mapping[str, Any]) -> str:
+    name = encoder_name(provenance)
+    return "dct, not a VAE" if name == "dct" else name
 
 
 def _shape(shape: Iterable[int | None]) -> str:

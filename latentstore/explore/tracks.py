@@ -40,7 +40,7 @@ class Track:
     name: str
     about: str
     height: int  # pixels
-    draw: Callable[[Axes], None]  # x is seconds
+    draw: Callable[[Axes], object]  # x is seconds
     sound: Sound | None = None
 
 
@@ -95,7 +95,7 @@ def _features(window: Window, record: StreamRecord) -> Track:
     values, (left, right) = _feature_rows(window, record)
     count, channels = values.shape
     if not count:
-        return Track(record.name, "no row in this window", 24, lambda axes: axes.set_yticks([]) and None)
+        return Track(record.name, "no row in this window", 24, lambda axes: axes.set(yticks=[]))
     if channels <= _MOST_LINES:
 
         def draw_lines(axes: Axes) -> None:

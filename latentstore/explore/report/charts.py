@@ -49,6 +49,7 @@ def histogram(title: str, values: np.ndarray) -> str:
     shares = (known.clip(least, most) / 2 - least / 2) / (most / 2 - least / 2)  # halved, so that nothing overflows
     counts = np.bincount(np.minimum((shares * bins).astype(np.int64), bins - 1), minlength=bins).tolist()
     edges, tallest = [least * (1 - at / bins) + most * (at / bins) for at in range(bins + 1)], max(counts)
+    edges[0], edges[-1] = known.min(), known.max()
     boxes = "".join(
         f'<rect x="{at + 0.05:g}" y="{100 - (height := max(2, 100 * count / tallest)):.1f}" width=".9" '
         f'height="{height:.1f}"><title>{number(edges[at])} to {number(edges[at + 1])}: {counted(count, "clip")}'

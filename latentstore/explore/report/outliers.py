@@ -17,6 +17,7 @@ FLAT_LEVEL = 2  # deviation of the pixels
 SILENT_DB = -60
 FENCE = 3  # interquartile ranges beyond a quartile: Tukey's "far out"
 _FEWEST_FOR_FENCES = 8
+_MOST_MISSING = 0.75  # A stream that more clips lack is an extra, and lacking it is no fault.
 _SHOWN = 6
 _COMPARE = {"<": operator.lt, ">": operator.gt}
 
@@ -49,7 +50,8 @@ def _checks(columns: Columns, roles: Mapping[str, str], scores: Sequence[str]) -
             same = columns.numbers(low) == columns.numbers(high)
             yield _flagged(f"One value throughout {name}", f"{sql_name(low)} = {sql_name(high)}", high, same)
         missing = np.isnan(columns.numbers(f"{name}_bytes"))
-        yield _flagged(f"No {name}", f"{sql_name(f'{name}_bytes')} IS NULL", None, missing)
+        if missing.mean() <= _MOST_MISSING:
+            yield _flagged(f"No {name}", f"{sql_name(f'{name}_bytes')} IS NULL", None, missing)
     padded = columns.numbers("valid_frames") < columns.numbers("num_frames")
     yield _flagged("Padded", "valid_frames < num_frames", "valid_frames", padded)
 

@@ -168,7 +168,7 @@ def _outliers(columns: Columns, findings: Sequence[Finding], pictures: Mapping[i
         worst = finding.worst if at < _MOST_FINDINGS_PICTURED else finding.worst[:0]
         values = columns.values(finding.column, worst) if finding.column else [None] * len(worst)
         examples = "".join(
-            f'<li><button data-clip="{index}">{pictures.get(index, "")}<bdi>{escaped(clip_id, 200)}</bdi></button>'
+            f'<li><button data-clip="{index}">{pictures.get(index, "")}<bdi>{_tail(clip_id)}</bdi></button>'
             f"{'' if value is None else number(value)}</li>"
             for index, clip_id, value in zip(worst.tolist(), columns.values("id", worst), values, strict=True)
         )
@@ -179,6 +179,11 @@ def _outliers(columns: Columns, findings: Sequence[Finding], pictures: Mapping[i
         )
     about = "Each filter works as <code>where=</code> in Python and as <code>--where</code> on the command line."
     return f'<div class="grid findings">{"".join(cards)}</div>', about
+
+
+def _tail(clip_id: str) -> str:
+    """Ids are often paths, which differ at the end."""
+    return escaped(clip_id if len(clip_id) <= 26 else f"…{clip_id[-25:]}")
 
 
 def _clips(columns: Columns, shown: np.ndarray, findings: Sequence[Finding], pictures: Mapping[int, str]) -> str:

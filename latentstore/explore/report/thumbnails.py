@@ -43,7 +43,7 @@ def _wave(samples: np.ndarray) -> np.ndarray:
     reach = max(float(np.abs(samples).max()), 0.01)
     levels = np.linspace(1.1 * reach, -1.1 * reach, HEIGHT)[:, None]
     inside = (low - reach / 80 <= levels) & (levels <= high + reach / 80)
-    return np.where(inside[..., None], *np.array([[47, 111, 179], [240, 243, 247]], np.uint8))
+    return np.where(inside[..., None], (47, 111, 179), (240, 243, 247)).astype(np.uint8)
 
 
 def _jpeg(picture: np.ndarray) -> bytes:
