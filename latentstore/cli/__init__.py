@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import latentstore
-from latentstore.cli import explore, ingest, inspect, layouts
+from latentstore.cli import drift, explore, ingest, inspect, layouts, upkeep
 from latentstore.cli.terminal import say
 from latentstore.errors import ConflictError, FormatError, LatentStoreError, NotFoundError, UsageError, WindowError
 
@@ -21,7 +21,9 @@ for commands in (
     ingest.commands,
     layouts.commands,
     inspect.commands,
+    upkeep.commands,
     explore.commands,
+    drift.commands,
 ):
     app.add_typer(commands)
 

@@ -191,12 +191,11 @@ def _print_summary(run: Run, summary: Summary, dry: bool, failures: str | None) 
         fetched = f" and download {format_size(summary.download_bytes)}" if summary.download_bytes else ""
         out(f"Would write about {format_size(summary.bytes)}{fetched}, in about {count(summary.requests, 'request')}.")
     else:
-        out(
-            f"Wrote {format_size(summary.bytes)} in {summary.seconds:.1f} s; {run.store.url} is at version {summary.version}."
-        )
+        where = f"{run.store.url} is at version {summary.version}"
+        out(f"Wrote {format_size(summary.bytes)} in {summary.seconds:.1f} s; {where}.")
     made = {name: about for name, about in run.maker.provenances.items() if summary.streams[name]}
     if made:
-        rows = [(name, f"{summary.streams[name]:,}", encoder_name(about)) for name, about in made.items()]
+        rows = [(name, f"{summary.streams[name]:,}", encoder_name(about) or "-") for name, about in made.items()]
         out()
         out_table(("stream", "clips", "encoder"), rows)
         out()

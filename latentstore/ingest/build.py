@@ -31,6 +31,10 @@ _TIMELINE = _FACTS[:3]
 class StopRun(Exception):
     """Wraps an error that is no fault of the clip, such as a model that does not load."""
 
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.error = error
+
 
 class Watch:
     """When the decoder call that a clip is waiting for began, so that another thread can tell that it hangs."""

@@ -15,7 +15,7 @@ _SUBPIXEL_BITS = 4
 # The first two formants of a, e, i, o and u, in Hz.
 _VOWELS = ((730, 1090), (530, 1840), (300, 2200), (570, 840), (320, 870))
 
-Colour = tuple[int, int, int]
+Colour = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -24,19 +24,16 @@ class _Speaker:
     caption: str
     frames: int
     pitch_hz: float
-    skin: Colour
-    hair: Colour
-    shirt: Colour
-    wall: Colour
+    palette: str  # skin, hair, shirt and wall, in hex
     lag_frames: int = 0  # by which the mouth trails the voice
 
 
 _SPEAKERS = (
-    _Speaker("amber", "A cartoon face with red hair talks in a blue room.", 125, 210, (244, 200, 170), (178, 78, 40), (40, 110, 100), (120, 160, 205)),
-    _Speaker("cobalt", "A cartoon face in a blue shirt talks in a low voice.", 100, 110, (150, 102, 72), (30, 24, 24), (45, 80, 170), (232, 200, 140)),
-    _Speaker("moss", "A cartoon face with grey hair talks in a green room.", 113, 150, (224, 172, 132), (190, 190, 196), (160, 50, 70), (130, 175, 140)),
-    _Speaker("plum", "A cartoon face talks, out of step with its voice.", 90, 180, (198, 140, 100), (60, 38, 30), (235, 175, 60), (165, 135, 185), 6),
-)  # fmt: skip
+    _Speaker("amber", "with red hair talks in a blue room", 125, 210, "f4c8aa b24e28 286e64 78a0cd"),
+    _Speaker("cobalt", "in a blue shirt talks in a low voice", 100, 110, "966648 1e1818 2d50aa e8c88c"),
+    _Speaker("moss", "with grey hair talks in a green room", 113, 150, "e0ac84 bebec4 a03246 82af8c"),
+    _Speaker("plum", "talks, out of step with its voice", 90, 180, "c68c64 3c261e ebaf3c a587b9", lag_frames=6),
+)
 
 
 def draw_clips(folder: Path) -> Path:
@@ -55,7 +52,8 @@ def draw_clips(folder: Path) -> Path:
         _write_video(folder / f"{speaker.name}.mp4", np.stack(frames), voice)
         np.save(folder / f"{speaker.name}.mask.npy", np.stack(masks))
         score = round(10 * max(0.0, float(np.corrcoef(opening, loudness)[0, 1])), 1)
-        rows.append((speaker.name, f"{speaker.name}.mp4", f"{speaker.name}.mask.npy", speaker.caption, score))
+        caption = f"A cartoon face {speaker.caption}."
+        rows.append((speaker.name, f"{speaker.name}.mp4", f"{speaker.name}.mask.npy", caption, score))
     with (folder / "clips.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("id", "video", "mask", "caption", "sync_c"), *rows])
     return folder / "clips.csv"
@@ -77,8 +75,9 @@ def _voice(speaker: _Speaker, rng: np.random.Generator) -> np.ndarray:
 
 def _picture(speaker: _Speaker, frame: int, opening: float) -> tuple[np.ndarray, np.ndarray]:
     """An RGB frame, and a mask that is 0 over the mouth."""
+    skin, hair, shirt, wall = (tuple(bytes.fromhex(colour)) for colour in speaker.palette.split())
     shade = np.linspace(1.1, 0.8, SIDE)[:, None, None]
-    picture = np.ascontiguousarray(np.broadcast_to(shade * speaker.wall, (SIDE, SIDE, 3)).clip(0, 255), np.uint8)
+    picture = np.ascontiguousarray(np.broadcast_to(shade * wall, (SIDE, SIDE, 3)).clip(0, 255), np.uint8)
     x, y = 128 + 10 * np.sin(frame / 17), 118 + 4 * np.sin(frame / 9)
 
     def oval(
@@ -89,18 +88,18 @@ def _picture(speaker: _Speaker, frame: int, opening: float) -> tuple[np.ndarray,
         )
         cv2.ellipse(picture, centre, axes, 0, *arc, colour, cv2.FILLED, cv2.LINE_AA, _SUBPIXEL_BITS)
 
-    red, green, blue = (round(0.85 * value) for value in speaker.skin)
-    oval((128 - x) / 2, 160, 105, 72, speaker.shirt)
-    oval(0, 76, 24, 30, (red, green, blue))
-    oval(0, -14, 72, 80, speaker.hair)
-    oval(0, 4, 60, 76, speaker.skin)
-    oval(0, -42, 58, 38, speaker.hair, (180, 360))
+    shadow = tuple(round(0.85 * value) for value in skin)
+    oval((128 - x) / 2, 160, 105, 72, shirt)
+    oval(0, 76, 24, 30, shadow)
+    oval(0, -14, 72, 80, hair)
+    oval(0, 4, 60, 76, skin)
+    oval(0, -42, 58, 38, hair, (180, 360))
     for side in (-24, 24):
-        oval(side, -24, 13, 2.5, speaker.hair)
+        oval(side, -24, 13, 2.5, hair)
         blink = 0.15 if frame % 55 in (30, 31) else 1
         oval(side, -8, 11, 8 * blink, (250, 250, 250))
         oval(side + (128 - x) / 4, -8, 5, 5 * blink, (40, 34, 40))
-    oval(0, 16, 7, 9, (red, green, blue))
+    oval(0, 16, 7, 9, shadow)
     oval(0, 47, 23 - 5 * opening, 4 + 14 * opening, (185, 75, 80))
     oval(0, 47, 19 - 5 * opening, 0.5 + 11 * opening, (70, 20, 30))
     mask = np.ones((SIDE, SIDE), np.uint8)

@@ -23,7 +23,7 @@ def estimate_streams(maker: RecipeMaker, build: Build) -> tuple[int, int]:
     recipe, item = maker.recipe, build.item
     role = "video" if "video" in item.inputs else "audio"
     whole = media.probe(build.path(role), name=build.label(role)).duration_seconds or Fraction(0)
-    seconds = max(0, min(whole, item.end_seconds or whole) - (item.start_seconds or 0))
+    seconds = max(Fraction(0), min(whole, item.end_seconds or whole) - (item.start_seconds or 0))
     video = open_video(recipe, build)
     fps, size = (video.fps, video.size) if video else (recipe.fps or Fraction(25), (0, 0))
     frames = max(round(seconds * fps), recipe.min_frames or 1)

@@ -65,7 +65,7 @@ def _loaded(maker: RecipeMaker, name: str) -> Any:
         maker.encoders[name].load()
     except ModelError as error:
         message = str(error).replace("streams.NAME.", f"streams.{name}.")
-        raise StopRun from ModelError(f"stream {name!r}: {message}")
+        raise StopRun(ModelError(f"stream {name!r}: {message}")) from None
     return maker.encoders[name]
 
 
@@ -164,6 +164,7 @@ class _PicturePass:
         lips = [
             n for n, s in streams.items() if isinstance(s, MasksStream) and s.input == "labels" and n in build.outputs
         ]
+        self._cut_to_labels = bool(lips)
         wanted = [maker.mask_of(name) or name for name in names if maker.side_role(name)]
         self._sides = {name: held.enter_context(self._open_side(name)) for name in dict.fromkeys([*wanted, *lips])}
         self._limit = min((n for name in lips if (n := self._sides[name].num_frames) is not None), default=None)
@@ -203,7 +204,7 @@ class _PicturePass:
         assert isinstance(stream, MasksStream | LabelsStream)
         with self._build.decoding():
             if isinstance(stream, LabelsStream):
-                return media.open_side(path, self._video, "labels", name=label)
+                return media.open_side(path, self._video, "labels", any_length=self._cut_to_labels, name=label)
             if role == "mask":
                 return media.open_side(path, self._video, "mask", size=stream.size, name=label)
             return media.open_lip_masks(

@@ -45,9 +45,12 @@ class RecipeMaker(Maker):
         self.provenances = provenances
         self.uses_models = any(getattr(recipe.streams[name], "model", None) != "dct" for name in self.encoders)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"encoders": {}}  # A user's class may not pickle. `on_device` makes them again.
+
     def on_device(self, device: str) -> RecipeMaker:
         moved = RecipeMaker(self.recipe, device)
-        if changed := [name for name in self.encoders if moved.encoder_of(name) != self.encoder_of(name)]:
+        if changed := [name for name in moved.encoders if moved.encoder_of(name) != self.encoder_of(name)]:
             raise ModelError(
                 f"stream {changed[0]!r}: a worker finds other weights than this machine does; give every machine the "
                 f"same copy, or pin one with --set streams.{changed[0]}.revision=COMMIT"

@@ -60,17 +60,26 @@ class Side:
         self.close()
 
 
-def open_side(path: FilePath, video: Video, mode: Mode, *, size: Size | None = None, name: str | None = None) -> Side:
+def open_side(
+    path: FilePath,
+    video: Video,
+    mode: Mode,
+    *,
+    size: Size | None = None,
+    any_length: bool = False,
+    name: str | None = None,
+) -> Side:
     """Open a video, image, npy or npz that goes with `video`. Lengths that disagree raise `MediaError` here already.
 
     "rgb" gives uint8 pictures. "mask" gives uint8 0 or 1: the grey is resized linearly, then cut at a half. "labels"
     gives the stored uint8 or uint16 values, resized by nearest neighbour. `size` replaces the clip's `(height, width)`,
     as for a mask at the latents' size, which is then made from the grey and not from the mask at the clip's size.
+    With `any_length` the lengths may differ, and the caller cuts the clip to the shorter.
     """
     if mode not in ("rgb", "mask", "labels"):
         raise UsageError(f"mode = {mode!r} is unknown; use one of rgb, mask, labels")
     file = open_side_file(path, mode, name or os.fspath(path))
-    rows = np.zeros(1, np.int64) if file.still else align(file, video)
+    rows = np.zeros(1, np.int64) if file.still else align(file, video, any_length=any_length)
     placement = video.placement.at_size(size or video.size)
     full = np.float32(_full_scale(file) if mode == "mask" else 1)
 

@@ -6,7 +6,7 @@ import functools
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from latentstore.encoders.runtime import models_seconds
@@ -48,7 +48,8 @@ class Worker:
 
     def run(self, job: Job) -> Outcome:
         """Thread-safe, and never raises. The clip gets a thread of its own, which can be left behind if it hangs."""
-        watch, results = Watch(), []
+        watch = Watch()
+        results: list[Outcome] = []
         thread = threading.Thread(target=lambda: results.append(self._attempt(job, watch)), daemon=True)
         self._busy[thread] = watch
         thread.start()
@@ -57,11 +58,11 @@ class Worker:
             thread.join(min(1, limit))
             if (since := watch.since) is not None and time.monotonic() - since > limit:
                 cause = f"its decoder gave nothing for {limit:g} s; check the file, or raise --decode-timeout"
-                results.append({"error": cause, "hung": True})
+                results.append(Outcome(error=cause, hung=True))
         del self._busy[thread]
         with self._lock:
             before, self._reported = self._reported, models_seconds()
-            return Outcome(**results[0] | {"model_seconds": self._reported - before})
+            return replace(results[0], model_seconds=self._reported - before)
 
     def close(self) -> None:
         """Ask the clips under way to stop at their next batch, and give them a moment to."""
@@ -77,16 +78,16 @@ class Worker:
         try:
             return self._setup.maker.on_device(self._setup.device)
         except LatentStoreError as error:
-            raise StopRun from error
+            raise StopRun(error) from None
 
-    def _attempt(self, job: Job, watch: Watch) -> dict[str, Any]:
+    def _attempt(self, job: Job, watch: Watch) -> Outcome:
         try:
-            return vars(build_clip(job, self._maker, self._depot, self._fetcher, watch, self._turn))
+            return build_clip(job, self._maker, self._depot, self._fetcher, watch, self._turn)
         except StopRun as stop:
-            return {"fatal": stop.__cause__}
+            return Outcome(fatal=stop.error)
         except StorageError as error:
-            return {"fatal": error}
+            return Outcome(fatal=error)
         except LatentStoreError as error:
-            return {"error": str(error)}
+            return Outcome(error=str(error))
         except BaseException as error:  # From a library or a user's class, and perhaps only for this file.
-            return {"error": f"{type(error).__name__}: {error}"}
+            return Outcome(error=f"{type(error).__name__}: {error}")

@@ -1,0 +1,54 @@
+"""The main job, with the real wav2vec2 and T5: clips in, training batches out."""
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+import latentstore as ls
+from tests.support.cli import run, s3_flags
+from tests.support.clips import read_clip
+
+LENGTHS = {
+    "bbb_720p": 132,
+    "grid_bbaf2n": 75,
+    "grid_lbax4n": 75,
+    "grid_swiz3n": 75,
+    "mdn_friday": 154,
+    "nasa_13013": 325,
+}
+
+
+def test_the_real_clips_go_into_s3_and_come_back_as_training_batches(media, s3, tmp_path):
+    paths = {name: next(media.glob(f"{name}.*")) for name in LENGTHS}
+    rows = [f"{name},{path},A clip called {name}." for name, path in paths.items()]
+    (tmp_path / "clips.csv").write_text("\n".join(["id,video,caption", *rows]))
+    summary = run("ingest", tmp_path / "clips.csv", s3.url, "--recipe", "small", *s3_flags(s3)).out
+    assert "6 stored" in summary and "not a VAE" in summary and "6 clips with no mask" in summary
+
+    store = ls.open(s3.url, storage_options=s3.options)
+    assert {name: store[name].num_frames for name in store} == LENGTHS
+    dataset = ls.WindowDataset(store, length=49, streams=["frames", "latents", "audio", "audio_emb", "text_emb"])
+    batches = list(DataLoader(dataset, batch_size=3, num_workers=2))
+    assert sorted(name for batch in batches for name in batch["clip_id"]) == sorted(LENGTHS)
+    for batch in batches:
+        assert (batch["latents"].shape, batch["latents"].dtype) == ((3, 13, 16, 32, 32), torch.bfloat16)
+        assert (batch["audio_emb"].shape, batch["audio"].shape) == ((3, 49, 10752), (3, 49 * 640))
+        assert batch["text_emb"][batch["text_emb_mask"]].any(dim=1).all()
+        assert not batch["text_emb"][~batch["text_emb_mask"]].any()
+        for name, start, frames in zip(batch["clip_id"], batch["start"], batch["frames"], strict=True):
+            source, _ = read_clip(paths[name], fps=25, sizes=((256, 256),))
+            error = frames.numpy().astype(np.float32) - source[start : start + 49]
+            assert 10 * np.log10(255**2 / np.mean(error**2)) > 35
+
+
+def test_the_demo_runs_and_says_what_it_did(tmp_path):
+    printed = run("demo", tmp_path / "store").out
+    assert "4 stored" in printed and "3 of 4 clips" in printed and "[2, 33, 10752]" in printed
+    assert set(ls.open(tmp_path / "store")["amber"].streams) == {
+        "frames",
+        "masks",
+        "audio",
+        "latents",
+        "audio_emb",
+        "text_emb",
+    }
