@@ -105,7 +105,7 @@ def models(folder: Path, demo: Path, runs: int) -> None:
     print(f"  wall over models {spread([a / b for a, b in zip(walls, inside, strict=True)])}; target at most 1.25")
     alone = models_alone(source.parent / "models.mp4", 32)
     print(
-        f"  the same model calls with nothing else running {alone:.2f} s; wall over that {statistics.median(walls) / alone:.2f}"
+        f"  the same calls with nothing else running {alone:.2f} s; wall over that {statistics.median(walls) / alone:.2f}"
     )
 
 
