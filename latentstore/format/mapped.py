@@ -15,13 +15,14 @@ import pyarrow as pa
 
 from latentstore.format.provenance import digest
 
+_LAYOUT = 1  # Raise this when a table changes its meaning, so that those of earlier releases are not used.
 _DAY = 86_400
 _KEEP_DAYS = 14
 
 
 def mapped(folder: Path, key: Any, build: Callable[[], pa.Table]) -> pa.Table:
     """The table that the JSON value `key` names, in one chunk. Without a usable folder it stays in memory."""
-    path = folder / f"{digest(key)}.arrow"
+    path = folder / f"{digest([_LAYOUT, key])}.arrow"
     if (table := _load(path)) is not None:
         return table
     with _sole_builder(path):

@@ -96,9 +96,11 @@ class LocalBackend:
                 try:
                     status = entry.stat()
                 except OSError as error:
-                    if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-                        continue
-                    raise
+                    if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                        raise
+                    if entry.is_symlink():  # A broken link is listed, so that reading it fails by name.
+                        yield ObjectInfo(key, 0, 0.0, None)
+                    continue
                 if stat.S_ISDIR(status.st_mode):
                     yield from self.walk(key, (*ancestors, (here.st_dev, here.st_ino)))
                 elif stat.S_ISREG(status.st_mode):

@@ -179,18 +179,20 @@ def test_bad_clips_fail_alone_by_name_and_their_list_can_be_ingested(source, tmp
     (source / "cut.mp4").write_bytes(good[: len(good) // 2])
     (source / "text\x1b[31m.mp4").write_text("not a video")
     write_video(source / "white.mp4", np.full((3, 16, 16, 3), 255, np.uint8))
+    (source / "link.mp4").symlink_to(tmp_path / "gone.mp4")
     write_video(source / "mismatch.mp4", 30)
     np.save(source / "mismatch.mask.npy", np.ones((20, 8, 8), bool))
     store, result = ingested(source, BASIC | {"light": kind("Brightness", tmp_path / "log")}, status=1)
-    assert (store.ids, counts(result)) == (["good"], {"stored": 1, "failed": 5})
+    assert (store.ids, counts(result)) == (["good"], {"stored": 1, "failed": 6})
     lines = {line.split("'")[1]: line for line in result.err.splitlines() if line.startswith("failed")}
     assert "is empty" in lines["empty"] and "cut.mp4" in lines["cut"] and "20" in lines["mismatch"]
     assert "stream 'light' has values that are not finite" in lines["white"]
+    assert "No such file" in lines["link"]
     assert "\x1b" not in result.err and "Traceback" not in result.err
 
     (source / "empty.mp4").write_bytes(good)
     again = ingest(result.json["failures"], tmp_path / "store", "--recipe", tmp_path / "recipe.toml", status=1)
-    assert counts(again) == {"stored": 1, "failed": 4}
+    assert counts(again) == {"stored": 1, "failed": 5}
     assert ls.open(tmp_path / "store").ids == ["empty", "good"]
 
 

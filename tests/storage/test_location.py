@@ -201,7 +201,7 @@ def test_a_walk_follows_links_but_not_in_circles(tmp_path):
     (tmp_path / "real" / "up").symlink_to(tmp_path)
     (tmp_path / "alias").symlink_to(tmp_path / "real")
     (tmp_path / "dangling").symlink_to(tmp_path / "nowhere")
-    assert sorted(info.key for info in Location(tmp_path).walk()) == ["alias/file", "real/file"]
+    assert sorted(info.key for info in Location(tmp_path).walk()) == ["alias/file", "dangling", "real/file"]
 
 
 def test_local_paths_are_fixed_when_given(tmp_path, monkeypatch):
