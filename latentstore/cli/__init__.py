@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import latentstore
-from latentstore.cli import drift, explore, ingest, inspect, layouts, upkeep
+from latentstore.cli import bench, drift, explore, ingest, inspect, layouts, upkeep
 from latentstore.cli.terminal import say
 from latentstore.errors import ConflictError, FormatError, LatentStoreError, NotFoundError, UsageError, WindowError
 
@@ -24,6 +24,7 @@ for commands in (
     upkeep.commands,
     explore.commands,
     drift.commands,
+    bench.commands,
 ):
     app.add_typer(commands)
 
