@@ -1,0 +1,1 @@
+"""The read benchmark, for Linux. `tools/bench.py` runs it."""

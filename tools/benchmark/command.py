@@ -1,0 +1,169 @@
+"""Measure latentstore beside its peers, on a local disk, on MinIO, and on MinIO behind an S3-like link.
+
+Data is prepared once in the work folder (about 20 GB) and used again. The tables go to stdout, and are saved there with
+the runs (JSON) and a plot. The peers are listed in tools/bench-requirements.txt.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import platform
+import resource
+from collections.abc import Callable, Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from latentstore.errors import LatentStoreError, UsageError
+from latentstore.storage.machine import usable_cores
+from tools.benchmark.bucket import isolate, minio
+from tools.benchmark.cells import LINKS, MODES, Cell, plan
+from tools.benchmark.data import make_source
+from tools.benchmark.figures import Results
+from tools.benchmark.link import Shape, shaped_link
+from tools.benchmark.loads import LOADS, TINY, Sizes
+from tools.benchmark.readers import READERS
+from tools.benchmark.report import markdown
+from tools.benchmark.schedule import Effort, Schedule, say
+from tools.benchmark.startup import startup_seconds
+from tools.benchmark.workspace import Workspace
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """1 if a reader failed or returned wrong values. A missed target is only reported."""
+    args = _parser().parse_args(argv)
+    args.work = args.work.resolve()
+    try:
+        results = json.loads(args.report.read_text()) if args.report else _run(args)
+    except LatentStoreError as error:
+        say(f"error: {error}")
+        return 2
+    if results["cells"]:
+        _save(results, args.out or (args.report.with_suffix("") if args.report else args.work / "results"))
+    return int(any(cell["error"] for cell in results["cells"]))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tools/bench.py", description=__doc__)
+    add = parser.add_argument
+    add("--work", type=Path, default=Path("build/bench"), metavar="DIR", help="default: build/bench")
+    add("--media", type=Path, metavar="DIR", help="real videos with speech; default: cartoons and a synthetic voice")
+    for name, known in (("links", LINKS), ("loads", LOADS), ("readers", READERS), ("modes", MODES)):
+        add(f"--{name}", type=_some_of(known), default=list(known), metavar="A,B", help=f"of {', '.join(known)}")
+    add("--runs", type=_positive(int), default=3, help="of each cell, interleaved; default: 3")
+    add("--seconds", type=_positive(float), default=2.5, help="of a run on the S3-like link (2.5); a third elsewhere")
+    add("--windows", type=_positive(int), default=300, help="to read one at a time on the S3-like link; default: 300")
+    add("--rewrite", type=_some_of(READERS), default=[], metavar="A,B", help="write these readers' data again")
+    add("--resweep", action="store_true", help="look for the peers' best settings again")
+    add("--prepare", action="store_true", help="only write the data")
+    add(
+        "--cell",
+        metavar="LOAD/LINK/MODE/READER[/raw|/compressed]",
+        help="run one cell in this process, for a profiler; as in A/loopback/batches/latentstore",
+    )
+    add("--out", type=Path, metavar="STEM", help="save STEM.json, .md and .png; default: results in the work folder")
+    add("--report", type=Path, metavar="JSON", help="measure nothing: make tables and a plot from saved results")
+    add("--tiny", action="store_true", help="tiny clips, to test the benchmark itself; the figures mean nothing")
+    return parser
+
+
+def _some_of(known: Iterable[str]) -> Callable[[str], list[str]]:
+    def names(text: str) -> list[str]:
+        if unknown := set(text.split(",")) - set(known):
+            raise argparse.ArgumentTypeError(f"{min(unknown)!r} is unknown; choose from {', '.join(known)}")
+        return [name for name in known if name in text.split(",")]
+
+    return names
+
+
+def _positive(kind: type) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (value := kind(text)) > 0:
+            raise argparse.ArgumentTypeError(f"{text} is not above zero")
+        return value
+
+    return number
+
+
+def _run(args: argparse.Namespace) -> Results:
+    isolate(args.work)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # The proxy holds four files for each connection.
+    absent = {name: missing for name in args.readers if (missing := READERS[name].absent())}
+    for name, missing in absent.items():
+        say(f"leaving out {name}: {', '.join(missing)} is not installed; see tools/bench-requirements.txt")
+    groups = _groups(args, [name for name in args.readers if name not in absent])
+    cells = [cell for group in groups for cell in group]
+    say(f"preparing data in {args.work}")
+    source, shape = make_source(args.work / "source", TINY if args.tiny else Sizes(), args.media), Shape()
+    packages = ["torch", *(name for cell in cells for name in READERS[cell.reader].packages.values())]
+    results: Results = {
+        "machine": f"{usable_cores()} cores of {_processor()}, Python {platform.python_version()}",
+        "versions": {name: version(name) for name in packages},
+        "data": source.description,
+        "link": dataclasses.asdict(shape),
+        "absent": absent,
+        "startup": {},
+        "cells": [],
+    }
+    with contextlib.ExitStack() as stack:
+        links = {cell.link for cell in cells}
+        bucket = stack.enter_context(minio(args.work / "minio")) if links - {"local"} else None
+        space = Workspace(args.work, source, bucket)
+        _store(space, cells, args.rewrite)
+        if args.prepare:
+            return results
+        link = stack.enter_context(shaped_link(bucket.port, shape)) if bucket and "s3like" in links else None
+        endpoints = {name: server.endpoint for name, server in (("loopback", bucket), ("s3like", link)) if server}
+        effort = Effort(args.runs, args.seconds, args.windows, args.resweep, foreground=bool(args.cell))
+        schedule = stack.enter_context(contextlib.closing(Schedule(space, effort, endpoints, link)))
+        try:
+            for group in groups:
+                results["cells"] += schedule.measure(group)
+        except KeyboardInterrupt:
+            say("interrupted; keeping the groups that were finished")
+    if not args.cell:
+        results["startup"] = startup_seconds(args.runs)
+    return results
+
+
+def _groups(args: argparse.Namespace, readers: list[str]) -> list[list[Cell]]:
+    if not args.cell:
+        if groups := plan(args.links, args.loads, args.modes, readers):
+            return groups
+        raise UsageError("no cell has these links, loads, modes and readers; choose more")
+    cells = [cell for group in plan(list(LINKS), list(LOADS), list(MODES), readers) for cell in group]
+    for cell in cells:
+        if args.cell == cell.name or (cell.usual and args.cell == cell.name.rpartition("/")[0]):
+            return [[cell]]
+    raise UsageError(f"there is no cell {args.cell!r}; choose from {', '.join(cell.name for cell in cells)}")
+
+
+def _store(space: Workspace, cells: list[Cell], rewrite: list[str]) -> None:
+    for reader in rewrite:
+        space.forget_copies(reader)
+    for cell in cells:
+        if not space.is_written(cell):
+            say(f"writing {space.place(cell).folder.name}")
+            space.write(cell)
+        space.upload(cell)
+    os.sync()  # Or the kernel would write it all out during the first runs.
+    say("the data is ready")
+
+
+def _processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def _save(results: Results, stem: Path) -> None:
+    from tools.benchmark.plot import save_plot
+
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    Path(f"{stem}.json").write_text(json.dumps(results))
+    Path(f"{stem}.md").write_text(text := markdown(results))
+    print(text, end="")
+    say(f"saved {stem}.json, .md{' and .png' if save_plot(results, Path(f'{stem}.png')) else ''}")

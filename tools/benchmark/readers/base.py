@@ -1,0 +1,103 @@
+"""What the benchmark asks of a reader."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from tools.benchmark.bucket import BUCKET
+from tools.benchmark.data import Source
+from tools.benchmark.loads import Arrays, Load, Sizes, Window
+
+
+@dataclass(frozen=True)
+class Place:
+    """One copy of a load's data. With an `endpoint`, it is read from the bucket rather than from `folder`."""
+
+    load: Load
+    compressed: bool
+    sizes: Sizes
+    folder: Path
+    endpoint: str | None
+
+    @property
+    def url(self) -> str:
+        return f"s3://{BUCKET}/{self.folder.name}" if self.endpoint else str(self.folder)
+
+    @property
+    def clips(self) -> int:
+        return self.load.clips(self.sizes, self.compressed)
+
+
+class Setting(NamedTuple):
+    concurrency: int = 1  # windows in flight
+    variant: str = ""
+
+
+class Batch(NamedTuple):
+    windows: list[Window]
+    arrays: Arrays  # stacked; valid until the next batch is asked for
+    finished: list[float]  # the `time.perf_counter()` by which each window was whole
+
+
+class Reader:
+    """The class describes and writes a format; an instance has one copy of it open."""
+
+    title: ClassVar[str]
+    method: ClassVar[str]  # how it is set up, for the report
+    packages: ClassVar[dict[str, str]] = {}  # from module to distribution
+    variants: ClassVar[tuple[str, ...]] = ("",)  # ways to call it, of which the sweep keeps the best
+    lone_variants: ClassVar[tuple[str, ...]] = ()  # further ones for one window at a time
+    slow: ClassVar[bool] = False  # gets fewer windows
+
+    @classmethod
+    def absent(cls) -> list[str]:
+        return [name for module, name in cls.packages.items() if importlib.util.find_spec(module) is None]
+
+    @classmethod
+    def compresses(cls, load: Load) -> bool:
+        return True
+
+    @classmethod
+    def serves(cls, load: Load, link: str, compressed: bool) -> bool:
+        return True
+
+    @classmethod
+    def concurrencies(cls, load: Load, link: str) -> tuple[int, ...]:
+        """For the sweep, in rising order."""
+        if link != "s3like":
+            return (2, 4, 8)
+        return (4, 12) if load.name == "B" else (8, 24, 64)
+
+    @classmethod
+    def folder(cls, load: Load, compressed: bool) -> str:
+        """The name of its copy. Loads and readers that give the same name share it."""
+        raise NotImplementedError
+
+    @classmethod
+    def write(cls, place: Place, source: Source) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def stored_bytes(cls, place: Place) -> int:
+        return sum(path.stat().st_size for path in place.folder.rglob("*") if path.is_file())
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+    def batches(self, count: int, seed: int, setting: Setting) -> Iterator[Batch]:
+        """`count` random windows, in order and read ahead, as a training job takes them.
+
+        Only iterating is timed, so nothing may be read before that.
+        """
+        raise NotImplementedError
+
+    def read(self, window: Window, setting: Setting) -> Arrays:
+        """One window, in new arrays."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """End the threads that it started."""

@@ -1,0 +1,70 @@
+"""TensorStore, on latentstore's own arrays."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from tools.benchmark.bucket import BUCKET, REGION
+from tools.benchmark.loads import Arrays, Load, Window
+from tools.benchmark.readers.base import Place
+from tools.benchmark.readers.ours import OurArrays
+from tools.benchmark.readers.peer import Peer
+
+
+class TensorStore(Peer, OurArrays):
+    title = "TensorStore"
+    method = (
+        "latentstore's own arrays, held open, with metadata and shard indexes cached and never rechecked, and no "
+        "chunk cache. A window's reads form one `Batch`, so that neighbouring chunks share a request, and go straight "
+        "into the output. It cannot decode H.264, so it reads pixel frames only where they are raw."
+    )
+    packages: ClassVar = {"tensorstore": "tensorstore"}
+
+    @classmethod
+    def serves(cls, load: Load, link: str, compressed: bool) -> bool:
+        return not (load.pixels and compressed)
+
+    def __init__(self, place: Place) -> None:
+        import tensorstore
+
+        super().__init__(place)
+        self._ts = tensorstore
+        context = tensorstore.Context(
+            {
+                "cache_pool": {"total_bytes_limit": 0},
+                "cache_pool#metadata": {"total_bytes_limit": 64 << 20},
+                "s3_request_concurrency": {"limit": 256},
+                # The default chain of providers ends at the instance metadata service.
+                "aws_credentials": {"type": "environment"},
+            }
+        )
+        opening = {
+            key: tensorstore.open(self._spec(path), read=True, context=context)
+            for key, path in self.array_paths().items()
+        }
+        self._arrays = {key: future.result() for key, future in opening.items()}
+
+    def fill(self, window: Window, out: Arrays, variant: str) -> None:
+        with self._ts.Batch() as batch:
+            copies = [
+                self._ts.array(span.target(out), copy=False, write=True).write(
+                    self._arrays[window.clip, span.array][span.first : span.stop], batch=batch
+                )
+                for span in self.place.load.spans(self.place.sizes, window)
+            ]
+        for copy in copies:
+            copy.result()
+
+    def _spec(self, path: str) -> dict[str, Any]:
+        place = self.place
+        kvstore = {"driver": "file", "path": f"{place.folder}/{path}/"}
+        if place.endpoint:  # Given an endpoint and a region, it does not ask AWS where the bucket is.
+            kvstore = {"driver": "s3", "bucket": BUCKET, "path": f"{place.folder.name}/{path}/"}
+            kvstore |= {"endpoint": place.endpoint, "aws_region": REGION}
+        return {
+            "driver": "zarr3",
+            "kvstore": kvstore,
+            "metadata_cache_pool": "cache_pool#metadata",
+            "recheck_cached_data": False,
+            "recheck_cached_metadata": False,
+        }
