@@ -106,7 +106,8 @@ class Catalog:
         needs = [_TIMING, *(self._to_read[slot.column("")] for slot in slots)]
         groups = {(self.segments[row.segment], row.row // GROUP_ROWS) for row in clips}
         missing = [(s, index, need) for s, index in groups for need in needs if not s.has_group(index, need)]
-        fan_out(lambda job: job[0].group(job[1], job[2]), missing, 16)
+        # Each thread decodes megabytes into a heap of its own, which the allocator is slow to give back.
+        fan_out(lambda job: job[0].group(job[1], job[2]), missing, 8)
 
     def find_shared(self, slot: Slot, field: str, digest: str) -> StreamRecord | None:
         """A live clip's static stream whose `"content"` or `"inputs"` has this digest."""

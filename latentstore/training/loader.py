@@ -117,12 +117,7 @@ class WindowLoader:
         """A pass that was abandoned begins again: at the start of its epoch, or where `load_state_dict` put it."""
         self._end_pass()
         self._agree()
-        self._follow_dataset()
-        order = self._order()
-        if not self._asked and not order.count(self._progress.taken):
-            self._origin = _Progress(self._progress.epoch + 1)  # Its last batch was delivered.
-        self._progress, self._asked = self._origin, False
-        batches = self._batches(order)
+        batches = self._batches()
         self._pass = weakref.ref(batches)
         return batches
 
@@ -131,6 +126,11 @@ class WindowLoader:
         """The epoch under way, or the next one."""
         self._follow_dataset()
         return self._progress.epoch
+
+    @property
+    def sampler(self) -> WindowLoader:
+        """The loader itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
+        return self
 
     def set_epoch(self, epoch: int) -> None:
         """Make this the epoch of the next pass, as `dataset.set_epoch` does too. Naming a resumed epoch resumes it."""
@@ -190,7 +190,13 @@ class WindowLoader:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pass": None, "_workers": None, "_recycler": None}
 
-    def _batches(self, order: Order) -> Generator[Any, None, None]:
+    def _batches(self) -> Generator[Any, None, None]:
+        # The epoch is settled at the first batch, since Lightning names it after making the iterator.
+        self._follow_dataset()
+        order = self._order()
+        if not self._asked and not order.count(self._progress.taken):
+            self._origin = _Progress(self._progress.epoch + 1)  # Its last batch was delivered.
+        self._progress, self._asked = self._origin, False
         start = now = self._progress
         taken, skips = list(start.taken or [0] * len(order.sizes)), 0
 

@@ -1,6 +1,9 @@
+import uuid
+
 import pytest
 
 from tests.support.proxy import Proxy
+from tests.support.s3 import S3
 from tests.training.numbered import write_numbered
 
 
@@ -16,9 +19,15 @@ def two_sizes(tmp_path_factory):
     return write_numbered(tmp_path_factory.mktemp("sizes"), [29] * 30, sizes=(4, 2, 2), streams=["x", "latents"])
 
 
-@pytest.fixture
-def proxy(s3):
-    """In front of a store of 12 clips on the S3 server."""
+@pytest.fixture(scope="session")
+def remote(s3_bucket):
+    """A store of 12 clips on the S3 server."""
+    s3 = S3(s3_bucket.endpoint, f"{s3_bucket.url}/{uuid.uuid4().hex}")
     write_numbered(s3.url, range(21, 33), options=s3.options)
-    with Proxy(s3) as front:
+    return s3
+
+
+@pytest.fixture
+def proxy(remote):
+    with Proxy(remote) as front:
         yield front

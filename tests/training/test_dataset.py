@@ -33,8 +33,8 @@ def test_windows_depend_on_seed_epoch_and_index_alone(store):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_persistent_workers_of_a_plain_dataloader_follow_the_epoch_after_the_parent_has_read(s3, method):
-    dataset = ls.WindowDataset(write_numbered(s3.url, [40] * 6, options=s3.options), 9, meta="n")
+def test_persistent_workers_of_a_plain_dataloader_follow_the_epoch_after_the_parent_has_read(remote, method):
+    dataset = ls.WindowDataset(ls.open(remote.url, storage_options=remote.options), 9, meta="n")
     dataset = pickle.loads(pickle.dumps(dataset))
     loader = DataLoader(dataset, 3, num_workers=1, persistent_workers=True, multiprocessing_context=method)
     seen = []

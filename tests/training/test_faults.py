@@ -19,11 +19,11 @@ def damaged(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_every_tensor_is_right_while_a_tenth_of_requests_fail(proxy, workers):
+def test_every_tensor_is_right_while_a_tenth_of_requests_fail(proxy, tmp_path, workers):
+    local = write_numbered(tmp_path, range(21, 33))
     store = ls.open(proxy.url, storage_options=proxy.options | {"stall_seconds": 0.5})
     dataset = ls.WindowDataset(store, 9, epoch_size=120)
-    expected = global_batches(dataset, 6, 1)
-    proxy.clear()
+    expected = checked(ls.WindowLoader(ls.WindowDataset(local, 9, epoch_size=120), 6), 9)
     proxy.inject(0.1)
     loader = ls.WindowLoader(dataset, 6, num_workers=workers)
     assert checked(loader, 9) == expected

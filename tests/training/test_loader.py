@@ -66,6 +66,9 @@ def test_each_pass_is_the_next_epoch_unless_one_is_named(store, workers):
     next(iter(loader))
     assert checked(itertools.islice(loader, len(loader)), 9) == passes[0]
     assert checked(loader, 9) == passes[1]
+    batches = iter(loader)
+    loader.sampler.set_epoch(0)
+    assert (checked(batches, 9), loader.epoch) == (passes[0], 1)
 
 
 @pytest.mark.parametrize("stop", [0, 2, 7])
