@@ -6,8 +6,9 @@ import pytest
 
 import latentstore as ls
 from latentstore.store.upkeep import remove, rewrite
-from tests.store.upkeep.scenes import ROWS, days_later, encoded, files, values
+from tests.store.upkeep.scenes import ROWS, contents, days_later, encoded, files, values
 from tests.support.cli import run, s3_flags
+from tests.support.clips import numbered_frames, pulses, write_video
 from tests.support.stores import flip_byte, shard_file, write_rows
 
 NOW = ("--keep-days", 0, "--min-age-days", 0)
@@ -39,6 +40,31 @@ def test_the_advice_in_a_read_error_leads_to_a_sound_store(tmp_path):
     assert run("verify", tmp_path, "--deep", "--json").json["damage"] == []
     assert run("verify", tmp_path, "--deep", "--version", 1, "--json", status=1).json["damage"][0]["clip"] == "b"
     run("verify", tmp_path, "--drop", "--version", 1, status=2)
+
+
+def test_ingest_redoes_just_what_was_dropped_and_nothing_after_a_repair(tmp_path):
+    store = tmp_path / "store"
+    (tmp_path / "clips").mkdir()
+    for name in "ab":
+        write_video(tmp_path / f"clips/{name}.mp4", numbered_frames(9), audio=pulses([2], 9))
+    ingest = ("ingest", tmp_path / "clips", store, "--recipe", "raw", "--workers", 1)
+
+    def arrays():
+        return {
+            (clip.id, name): clip.url(name) for clip in map(ls.open(store).__getitem__, "ab") for name in clip.streams
+        }
+
+    run(*ingest)
+    before, first = contents(store), arrays()
+    flip_byte(shard_file(ls.open(store)["b"], "audio"), 20)
+    run("verify", store, "--deep", "--drop", status=1)
+    run(*ingest)
+    second = arrays()
+    assert [key for key in first if first[key] != second[key]] == [("b", "audio")]
+    shutil.rmtree(store / "catalog")
+    run("repair", store)
+    run(*ingest)
+    assert (arrays(), contents(store)) == (second, before)
 
 
 def test_rm_by_id_and_by_filter_in_bounded_commits(tmp_path):
