@@ -12,6 +12,7 @@ from latentstore.errors import CorruptDataError, NotFoundError, UsageError
 from latentstore.format import moments, paths
 from latentstore.format.catalog import Catalog
 from latentstore.format.chunks import CHECKSUM_BYTES, is_intact
+from latentstore.format.log import raise_if_collected
 from latentstore.format.schema import Slot
 from latentstore.storage.fanout import fan_out
 
@@ -51,7 +52,7 @@ def _packed_moments(catalog: Catalog, slot: Slot, chosen: np.ndarray | None) -> 
             if is_intact(np.frombuffer(data := catalog.location.get(key), np.uint8)):
                 return data[:-CHECKSUM_BYTES]
         except NotFoundError:
-            pass
+            raise_if_collected(catalog.location, catalog.version.number)
         raise CorruptDataError(
             f"clip {catalog.timing(row)[0]!r}, stream {slot.name!r}: {catalog.location.url_of(key)} is missing or "
             "damaged; `latentstore verify --deep` lists the damage and says how to redo it"
