@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-MASK_COLOURS = ((0, 190, 255), (255, 64, 129), (255, 214, 0), (118, 255, 3))  # first, the one least like skin
+MASK_COLOURS = ((255, 40, 160), (0, 200, 255), (255, 214, 0), (118, 255, 3))
 # The first component is brightness and the next two are hues, which the eye reads far better than three primaries.
 _COMPONENT_RGB = np.array([[0.42, 0.42, 0.42], [0.26, -0.04, -0.26], [-0.14, 0.2, -0.14]], np.float32)
 _FIT_SAMPLES = 20_000
@@ -17,6 +17,11 @@ def finite(values: np.ndarray) -> np.ndarray:
     """float32 that is safe to square, with 0 for NaN and infinity."""
     with np.errstate(all="ignore"):
         return np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0).clip(-1e15, 1e15)
+
+
+def not_finite_note(values: np.ndarray) -> str:
+    """The end of a label, so that what `finite` hides is not taken for real zeros."""
+    return "" if np.isfinite(values).all() else "; HAS NaN OR INFINITY, drawn as 0"
 
 
 def principal_axes(centred: np.ndarray, count: int) -> np.ndarray:

@@ -63,10 +63,10 @@ class Latents:
         return Place(part, row, offset + row * self.stride, origin) if row < self.record.arrays[part].rows else None
 
     def read(self, places: Sequence[Place]) -> np.ndarray:
-        """float32, a row for each place."""
+        """float32, a row for each place, with any NaN still in it."""
         groups = itertools.groupby(places, lambda place: place.part)
         pieces = [self.window.read(self.record, [place.row for place in group], part) for part, group in groups]
-        return finite(np.concatenate(pieces)) if pieces else np.zeros((0, *self.record.spec.row_shape), np.float32)
+        return np.concatenate([np.zeros((0, *self.record.spec.row_shape), np.float32), *pieces], dtype=np.float32)
 
     def planes(self, frames: Numbers) -> list[np.ndarray | None]:
         """Each frame's latent as `[h, w, C]`."""
@@ -88,7 +88,7 @@ class Latents:
         distinct = list(dict.fromkeys(filter(None, places)))
         copies = min(2, self.stride)
         blocks = {
-            place: vae.decode(np.stack([row] * copies))
+            place: vae.decode(np.stack([finite(row)] * copies))
             for place, row in zip(distinct, self.read(distinct), strict=True)
         }
         return [place and blocks[place][f - place.last_frame - 1] for f, place in zip(frames, places, strict=True)]

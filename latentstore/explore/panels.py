@@ -127,7 +127,8 @@ def _components(latents: Latents, palettes: dict[object, colours.Palette]) -> Pa
         return pictures
 
     height, width = sample[0].shape[:2] if sample else record.spec.row_shape[1:]
-    return Panel(record.name, "three principal components as colour" + _gaps(latents), width / height, draw)
+    about = "three principal components as colour" + _gaps(latents) + colours.not_finite_note(np.array(sample))
+    return Panel(record.name, about, width / height, draw)
 
 
 def _decoded(latents: Latents, vae: VaeEncoder) -> Panel:

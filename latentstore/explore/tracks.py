@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latentstore.explore.colours import finite, principal_axes
+from latentstore.explore.colours import finite, not_finite_note, principal_axes
 from latentstore.explore.latents import Latents
 from latentstore.explore.roles import role_of
 from latentstore.explore.rows import ragged_offsets, seconds
-from latentstore.explore.text import number
+from latentstore.explore.text import counted, number
 from latentstore.explore.window import Window
 from latentstore.format.records import StreamRecord
 from latentstore.timeline import Rate
@@ -33,6 +33,7 @@ _COMPONENTS = 16
 class Sound:
     samples: np.ndarray  # float32 mono, full scale 1
     hz: Fraction
+    note: str
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def read_sound(window: Window, record: StreamRecord) -> Sound:
     samples = finite(stored)
     if stored.dtype.kind in "iu":
         samples = samples / 2.0 ** (8 * stored.itemsize - 1) - (stored.dtype.kind == "u")
-    return Sound(samples.mean(axis=1) if samples.ndim > 1 else samples, record.spec.timing.hz)
+    return Sound(samples.mean(axis=1) if samples.ndim > 1 else samples, record.spec.timing.hz, not_finite_note(stored))
 
 
 def envelope(samples: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -78,7 +79,7 @@ def _waveform(window: Window, record: StreamRecord) -> Track:
         axes.set_yticks([-reach, 0, reach], [f"{-reach:.2g}", "0", f"{reach:.2g}"])
 
     about = f"{number(float(sound.hz) / 1000)} kHz, " + (f"peak {20 * np.log10(peak):.0f} dB" if peak else "silent")
-    return Track(record.name, about, 96, draw, sound)
+    return Track(record.name, about + sound.note, 96, draw, sound)
 
 
 def _counts(window: Window, record: StreamRecord) -> Track:
@@ -93,7 +94,7 @@ def _counts(window: Window, record: StreamRecord) -> Track:
 
 def _features(window: Window, record: StreamRecord) -> Track:
     values, (left, right) = _feature_rows(window, record)
-    count, channels = values.shape
+    (count, channels), note, values = values.shape, not_finite_note(values), finite(values)
     if not count:
         return Track(record.name, "no row in this window", 24, lambda axes: axes.set(yticks=[]))
     if channels <= _MOST_LINES:
@@ -101,7 +102,7 @@ def _features(window: Window, record: StreamRecord) -> Track:
         def draw_lines(axes: Axes) -> None:
             axes.plot(left + (np.arange(count) + 0.5) * (right - left) / count, values, marker=".", ms=2, linewidth=1)
 
-        return Track(record.name, "" if channels == 1 else f"{channels} channels", 72, draw_lines)
+        return Track(record.name, counted(channels, "channel") + note, 72, draw_lines)
 
     about, style = f"{channels} channels", {"cmap": "magma", "origin": "lower"}
     if channels > _MOST_BANDS:
@@ -119,11 +120,11 @@ def _features(window: Window, record: StreamRecord) -> Track:
         axes.imshow(values.T, aspect="auto", extent=box, vmin=low, vmax=high, interpolation="nearest", **style)  # type: ignore[arg-type]
         axes.set_yticks([])
 
-    return Track(record.name, about, 112, draw_bands)
+    return Track(record.name, about + note, 112, draw_bands)
 
 
 def _feature_rows(window: Window, record: StreamRecord) -> tuple[np.ndarray, tuple[float, float]]:
-    """float32 `[n, D]`, thinned if the window is long, and the seconds that they span."""
+    """`[n, D]`, thinned if the window is long, and the seconds that they span."""
     timing, width = record.spec.timing, int(np.prod(record.spec.row_shape))
     if role_of(record.name, record.spec, record.provenance) == "latents":
         latents = Latents(window, record)
@@ -133,4 +134,4 @@ def _feature_rows(window: Window, record: StreamRecord) -> tuple[np.ndarray, tup
         return values, window.seconds
     rows = window.span(record)
     left, right = seconds([rows.start, rows.stop], timing.hz if isinstance(timing, Rate) else window.clip.fps)
-    return finite(window.read(record, rows[:: -(-len(rows) // _FEATURE_ROWS) or 1])).reshape(-1, width), (left, right)
+    return window.read(record, rows[:: -(-len(rows) // _FEATURE_ROWS) or 1]).reshape(-1, width), (left, right)

@@ -10,10 +10,12 @@ from PIL import Image
 import latentstore as ls
 from latentstore.explore.colours import principal_axes
 from latentstore.explore.panels import make_panels
+from latentstore.explore.tracks import make_track
 from latentstore.explore.window import Window
 from tests.explore.samples import AWKWARD, PULSE_FRAME
 from tests.support.cli import run
 from tests.support.clips import frame_numbers, pulse_seconds
+from tests.support.stores import BF16, random_bits
 
 
 def pixels(preview):
@@ -47,7 +49,7 @@ def test_the_overlay_marks_what_the_mask_hides(tmp_path, attrs, tinted):
     clip = ls.open(tmp_path)["a"]
     [panel] = make_panels(Window(clip, 0, 2), clip._chosen(None), {})
     halves = panel.draw([1], (32, 32))[0].reshape(2, 16, 32, 3)
-    assert (halves[tinted][..., 2] > 130).all() and (halves[1 - tinted] == 100).all()
+    assert (halves[tinted][..., 0] > 130).all() and (halves[1 - tinted] == 100).all()
 
 
 @pytest.mark.parametrize("shape", [(200, 6), (20, 300)])
@@ -99,6 +101,30 @@ def test_every_kind_of_clip_gives_a_sheet_and_a_movie(samples, clip_id, length, 
     assert page.shape[1] == 1280 and page[0, 0].tolist() == [255] * 3 and (page[100:] < 200).mean() > 0.02
     with av.open(io.BytesIO(samples[clip_id].show(0, length, video=True).data)) as container:
         assert len(list(container.decode(video=0))) == frames
+
+
+def test_streams_of_any_shape_and_any_bits_are_drawn_and_nan_is_named(tmp_path):
+    rng = np.random.default_rng(0)
+    streams = {
+        "stereo": ls.Stream(random_bits(rng, (1600, 2), np.int16), ls.Rate(8000)),
+        "slow": ls.Stream(np.ones((1, 3)), ls.Rate(1)),
+        "soft_mask": rng.random((5, 1, 8, 8), np.float32),
+        "depth": random_bits(rng, (5, 8, 8), np.float64),
+        "landmarks": random_bits(rng, (5, 68, 2), np.float64),
+        "tokens": ls.Stream(random_bits(rng, (2, 2000), BF16), ls.Causal(4)),
+        "per_frame": random_bits(rng, (5, 2, 16, 16), np.float16),
+        "nobody": ls.Stream(np.zeros((0, 4)), ls.Ragged(), offsets=[0] * 6),
+        "speaking": np.ones(5, bool),
+    }
+    with ls.Writer(tmp_path) as writer:
+        writer.add("a", streams, fps=25)
+    clip = ls.open(tmp_path)["a"]
+    assert pixels(clip.show()).shape[0] > 1200 and clip.show(1, 2, video=True).data[4:8] == b"ftyp"
+    assert "nobody" in repr(clip) and clip.to_xarray().load().nobody.shape == (0, 4)
+    window = Window(clip, 0, 5)
+    assert "NaN" in make_track(window, clip._record("tokens")).about
+    assert "NaN" in make_panels(window, [clip._record("per_frame")], {})[0].about
+    assert "NaN" not in make_track(window, clip._record("stereo")).about
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def histogram(title: str, values: np.ndarray) -> str:
     known = values[np.isfinite(values)]
     if not len(known):
         return ""
-    least, low, median, high, most = np.quantile(known, [0, 0.002, 0.5, 0.998, 1], method="nearest").tolist()
+    least, low, high, most = np.quantile(known, [0, 0.002, 0.998, 1], method="nearest").tolist()
     if least == most:
         return bars(title, [(number(least), len(known))], len(values))
     # A few extreme clips would squeeze all others into one bar, so they go into the end bars.
@@ -63,7 +63,7 @@ def histogram(title: str, values: np.ndarray) -> str:
         f'<div class="ticks">{"".join(f"<span>{tick}</span>" for tick in ticks)}</div>'
     )
     lacking = f" · {len(values) - len(known):,} without" if len(known) < len(values) else ""
-    return _figure(title, f"median {number(median)}{lacking}", body)
+    return _figure(title, f"median {number(2 * float(np.median(known / 2)))}{lacking}", body)
 
 
 def bars(title: str, counts: Sequence[tuple[str, int]], total: int, rest: str = "other or none") -> str:

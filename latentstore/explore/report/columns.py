@@ -6,7 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from latentstore.format.moments import SUMMARY
+from latentstore.format.segment import GROUP_ROWS
 from latentstore.store.store import Store
+
+_SAMPLE_BLOCKS = 32
 
 
 class Columns:
@@ -34,3 +37,18 @@ class Columns:
 
     def values(self, name: str, indices: np.ndarray) -> list:
         return self._table.column(name).take(self.positions[indices]).to_pylist()
+
+    def blocks(self) -> np.ndarray:
+        """For each clip, a number for the row group of the catalog that describes it."""
+        segments, rows = (part[self.positions].astype(np.int64) for part in self.store._catalog.index())
+        return segments << 32 | rows // GROUP_ROWS
+
+
+def draw_sample(blocks: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Random indices from a few random blocks: reading any clip fetches its whole block, which is megabytes."""
+    rng = np.random.default_rng(seed)
+    names, sizes = np.unique(blocks, return_counts=True)
+    order = rng.permutation(len(names))
+    needed = int(np.searchsorted(np.cumsum(sizes[order]), 100 * count)) + 1  # so that tiny blocks cannot fill it
+    pool = np.flatnonzero(np.isin(blocks, names[order[: max(_SAMPLE_BLOCKS, needed)]]))
+    return rng.choice(pool, min(count, len(pool)), replace=False)

@@ -16,7 +16,7 @@ BLACK_LEVEL = 12  # mean pixel, of 255
 FLAT_LEVEL = 2  # deviation of the pixels
 SILENT_DB = -60
 FENCE = 3  # interquartile ranges beyond a quartile: Tukey's "far out"
-_FEWEST_FOR_FENCES = 8
+FEWEST_TO_COMPARE = 8
 _MOST_MISSING = 0.75  # A stream that more clips lack is an extra, and lacking it is no fault.
 _SHOWN = 6
 _COMPARE = {"<": operator.lt, ">": operator.gt}
@@ -50,6 +50,11 @@ def _checks(columns: Columns, roles: Mapping[str, str], scores: Sequence[str]) -
             same = columns.numbers(low) == columns.numbers(high)
             yield _flagged(f"One value throughout {name}", f"{sql_name(low)} = {sql_name(high)}", high, same)
         missing = np.isnan(columns.numbers(f"{name}_bytes"))
+        if role in ("latents", "features"):
+            where = f"{sql_name(f'{name}_bytes')} IS NOT NULL AND {sql_name(f'{name}_max')} IS NULL"
+            yield _flagged(
+                f"No finite value in {name}", where, None, ~missing & np.isnan(columns.numbers(f"{name}_max"))
+            )
         if missing.mean() <= _MOST_MISSING:
             yield _flagged(f"No {name}", f"{sql_name(f'{name}_bytes')} IS NULL", None, missing)
     padded = columns.numbers("valid_frames") < columns.numbers("num_frames")
@@ -58,7 +63,7 @@ def _checks(columns: Columns, roles: Mapping[str, str], scores: Sequence[str]) -
     spreads = [f"{name}_std" for name, role in roles.items() if role in ("latents", "features")]
     for name in ("duration", *scores, *spreads):
         values = columns.numbers(name)
-        if len(known := values[~np.isnan(values)]) >= _FEWEST_FOR_FENCES:
+        if len(known := values[~np.isnan(values)]) >= FEWEST_TO_COMPARE:
             lower, upper = np.percentile(known, [25, 75])
             # Where most clips agree, a deviation from them must still be large to count.
             reach = max(FENCE * (upper - lower), abs(upper) / 2 if upper == lower else 0)

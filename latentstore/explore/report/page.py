@@ -14,8 +14,8 @@ import numpy as np
 
 from latentstore.errors import CorruptDataError
 from latentstore.explore.report.charts import distributions
-from latentstore.explore.report.columns import Columns
-from latentstore.explore.report.outliers import Finding, find_outliers
+from latentstore.explore.report.columns import Columns, draw_sample
+from latentstore.explore.report.outliers import FEWEST_TO_COMPARE, Finding, find_outliers
 from latentstore.explore.report.thumbnails import thumbnail
 from latentstore.explore.reprs import STREAM_HEADER, stream_cells
 from latentstore.explore.roles import role_of
@@ -55,7 +55,7 @@ def build_report(
     flagged = np.zeros(len(columns), bool)
     for finding in findings:
         flagged[finding.hits] = True
-    drawn = np.random.default_rng(seed).choice(len(columns), min(sample, len(columns)), replace=False)
+    drawn = draw_sample(columns.blocks(), sample, seed)
     shown = np.unique(np.concatenate([drawn, *(finding.worst for finding in findings[:_MOST_FINDINGS_PICTURED])]))
     pictures, damage = _pictures(columns, shown if thumbnails else shown[:0], roles)
 
@@ -162,7 +162,8 @@ def _encoder(stream: StreamOverview) -> str:
 
 def _outliers(columns: Columns, findings: Sequence[Finding], pictures: Mapping[int, str]) -> tuple[str, str]:
     if not findings:
-        return "", "No clip is black, silent, constant, padded, short of a stream or far from the others."
+        few = f" Scores and durations are compared only among {FEWEST_TO_COMPARE} or more clips."
+        return "", "No check found anything." + few * (len(columns) < FEWEST_TO_COMPARE)
     cards = []
     for at, finding in enumerate(findings):
         worst = finding.worst if at < _MOST_FINDINGS_PICTURED else finding.worst[:0]

@@ -9,7 +9,9 @@ from PIL import Image
 
 import latentstore as ls
 from latentstore.explore.report.charts import histogram
+from latentstore.explore.report.columns import draw_sample
 from latentstore.explore.report.page import build_report
+from tests.explore.samples import AWKWARD
 from tests.support.cli import run, s3_flags
 from tests.support.clips import frame_numbers, numbered_frames
 from tests.support.stores import flip_byte, shard_file, write_rows
@@ -52,6 +54,18 @@ def test_a_sample_is_seeded_and_always_has_the_outliers(flawed):
 def test_a_histogram_counts_every_clip_that_has_a_value(values):
     counts = re.findall(r": ([\d,]+) clips?</title>", histogram("x", np.array(values, float)))
     assert sum(int(count.replace(",", "")) for count in counts) == np.isfinite(values).sum() and len(counts) > 1
+
+
+def test_a_sample_of_a_million_clips_needs_few_blocks_of_the_catalog_and_is_never_short():
+    blocks = np.arange(1_000_000) // 2048
+    drawn = draw_sample(blocks, 200, 0)
+    assert len(set(drawn)) == 200 and 25 < len(set(blocks[drawn])) <= 32 and np.ptp(drawn) > 700_000
+    assert len(set(draw_sample(np.arange(500), 200, 0))) == 200
+
+
+def test_a_stream_of_nothing_but_nan_is_an_outlier(samples):
+    count, where = findings(build_report(samples, thumbnails=False).html)["No finite value in audio_emb"]
+    assert (count, *samples.table(where)["id"]) == (1, AWKWARD)
 
 
 def test_every_kind_of_clip_gets_a_thumbnail_and_a_video_its_middle_frame(samples):
