@@ -75,7 +75,9 @@ class RunFlags:
     json: bool = False
 
 
-def execute(source: Source, maker: Maker, store: Any, flags: RunFlags, **run_fields: Any) -> None:
+def execute(
+    source: Source, maker: Maker, store: Any, flags: RunFlags, extra_json: dict | None = None, **run_fields: Any
+) -> None:
     """Run the pipeline into the `Location` `store` and report on it. Exits unless every clip is done."""
     from latentstore.ingest.dry_run import dry_run
     from latentstore.ingest.pipeline import ingest
@@ -106,7 +108,8 @@ def execute(source: Source, maker: Maker, store: Any, flags: RunFlags, **run_fie
         summary = (dry_run if flags.dry_run else ingest)(run, observer)
     listed = str(failures.path) if failures.count else None
     if flags.json:
-        out_json(summary.to_json() | {"store": store.url, "dry_run": flags.dry_run, "failures": listed})
+        about = {"store": store.url, "dry_run": flags.dry_run, "failures": listed}
+        out_json(summary.to_json() | about | (extra_json or {}))
     else:
         _print_summary(run, summary, flags.dry_run, listed)
     if summary.stopped:

@@ -2,9 +2,53 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from latentstore.errors import MediaError, UsageError
+from latentstore.ingest.build import Build, WritingBuild
+from latentstore.ingest.sources.text import decode_text
+from latentstore.timeline import PerFrame
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+LATENT_DIMS = ("time", "channel", "y", "x")
+FRAME_CODEC: dict[str, Any] = {"codec": "h264", "crf": 12}
 
 
 def imported(layout: str, **settings: Any) -> dict[str, Any]:
     """The provenance of tensors that were taken as they are. Their files do not say which model made them."""
     return {"kind": "imported", "model": {"name": "imported"}, "layout": layout, "settings": settings}
+
+
+def side_by_side(function: Callable[[T], R], values: Iterable[T], threads: int = 32) -> Iterator[R]:
+    """`map` for calls that wait on storage, with a bounded number of results in memory."""
+    remaining = iter(values)
+    with ThreadPoolExecutor(threads) as pool:
+        while batch := list(itertools.islice(remaining, 16 * threads)):
+            yield from pool.map(function, batch)
+
+
+def read_caption(build: Build, role: str) -> None:
+    """Keep a text file as the clip's caption."""
+    try:
+        build.meta["caption"] = decode_text(build.path(role).read_bytes(), build.label(role), build.notes).strip()
+    except UsageError as error:
+        raise MediaError(str(error)) from None
+
+
+def write_frames(build: WritingBuild, batches: Iterable[np.ndarray]) -> None:
+    """Store a video as the stream `frames`, cut to the clip's length or with its last frame held until then."""
+    sink, left = build.open("frames", PerFrame(), **FRAME_CODEC), build.facts["num_frames"]
+    for frames in build.decoded(batches):
+        sink.append(frames[:left])
+        left -= len(frames)
+        if left <= 0:
+            return
+    for _ in range(left):
+        sink.append(frames[-1:])

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from latentstore.errors import MediaError, UsageError
 from latentstore.format.dtypes import as_array
+
+if TYPE_CHECKING:
+    import torch
 
 _AGAIN = "copy or save it again"
 
@@ -22,7 +24,7 @@ def load_pt(path: Path, name: str) -> Any:
 
     try:
         # A file object, because torch chooses its reader by a path's extension.
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        with path.open("rb") as file:
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged archive or pickle can raise nearly anything.
         if refused := re.search(r"GLOBAL (\S+)", str(error)):
@@ -76,6 +78,15 @@ def tensor_array(values: Any, name: str) -> np.ndarray:
         return as_array(values, name)
     except UsageError as error:
         raise MediaError(str(error)) from None
+
+
+def as_tensor(values: np.ndarray) -> torch.Tensor:
+    """The inverse of `tensor_array`, as a contiguous copy."""
+    import torch
+
+    if values.dtype.name == "bfloat16":
+        return torch.from_numpy(values.view(np.int16).copy()).view(torch.bfloat16)
+    return torch.from_numpy(values.copy())
 
 
 def shaped(values: np.ndarray, what: str, *axes: int | str) -> np.ndarray:

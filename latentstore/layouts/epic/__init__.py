@@ -1,0 +1,1 @@
+"""Camera control on CogVideoX latents, as EPiC keeps RealEstate10K."""

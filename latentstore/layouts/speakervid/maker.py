@@ -1,0 +1,104 @@
+"""A SpeakerVid clip as streams: those of a recipe, and the loudness of each frame."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from latentstore import media
+from latentstore.errors import MediaError, UsageError
+from latentstore.ingest.build import Build, WritingBuild
+from latentstore.ingest.maker import Maker, Output
+from latentstore.ingest.recipe import FramesStream, MasksStream, Recipe, WaveformStream, load_recipe
+from latentstore.ingest.recipe_maker import RecipeMaker
+from latentstore.ingest.sources import Item
+from latentstore.layouts.speakervid import energy
+from latentstore.timeline import PerFrame
+
+_RECIPE: dict[str, Any] = {
+    "name": "speakervid",
+    "fps": "source",
+    "size": [720, 1072],
+    "fit": "stretch",
+    "interpolation": "linear",
+    "streams": {
+        "frames": {"kind": "frames"},
+        "masks": {"kind": "masks", "input": "labels"},
+        "audio": {"kind": "waveform"},
+    },
+}
+
+
+def choose_recipe(named: str | None, overrides: Sequence[str], storage_options: Mapping[str, Any] | None) -> Recipe:
+    """The layout's own recipe, with the keys and streams of the `named` one laid over it, and then `overrides`."""
+    table = _RECIPE
+    if named is not None:
+        other = load_recipe(named, (), storage_options).model_dump(mode="json", exclude_unset=True)
+        if other["streams"].get("masks", {}).get("input") != "labels":
+            other["streams"].pop("masks", None)  # These clips have no mask file.
+        table = table | other | {"streams": table["streams"] | other["streams"]}
+    recipe = Recipe.from_json(table, overrides)
+    for name, kind in (("frames", FramesStream), ("masks", MasksStream), ("audio", WaveformStream)):
+        if not isinstance(recipe.streams.get(name), kind):
+            wanted = _RECIPE["streams"][name]["kind"]
+            raise UsageError(f"this layout needs the stream {name!r} with kind = {wanted!r}; leave it in the recipe")
+    if energy.STREAM in recipe.streams:
+        raise UsageError(f"this layout makes the stream {energy.STREAM!r} itself; give yours another name")
+    return recipe
+
+
+class SpeakerVidMaker(Maker):
+    def __init__(self, inner: RecipeMaker) -> None:
+        self._inner, self.uses_models = inner, inner.uses_models
+        self.provenances = {**inner.provenances, energy.STREAM: {**inner.provenances["audio"], "kind": "energy"}}
+
+    def on_device(self, device: str) -> SpeakerVidMaker:
+        return SpeakerVidMaker(self._inner.on_device(device))
+
+    def prepare(self, item: Item) -> Item:
+        # A caption is an input only where it is encoded. As metadata, it outlives a later ingest that gives none.
+        if any(self._inner.takes(name) == "text" for name in self._inner.provenances):
+            item = dataclasses.replace(item, caption=item.meta["caption"])
+        return self._inner.prepare(item)
+
+    def outputs(self, item: Item) -> Mapping[str, Output | str]:
+        outputs = self._inner.outputs(item)
+        return {**outputs, energy.STREAM: outputs["audio"]}
+
+    def make(self, build: WritingBuild) -> None:
+        with _recipes_names(build):
+            self._inner.make(build)
+        if "frames" in build.lacks:
+            raise MediaError(f"{build.label('video')}: it has no pictures; check the clip's row in --keys")
+        if energy.STREAM in build.names:
+            self._write_energy(build)
+
+    def estimate(self, build: Build) -> tuple[int, int]:
+        with _recipes_names(build):
+            size, arrays = self._inner.estimate(build)
+        return size, arrays + (energy.STREAM in build.names)
+
+    def _write_energy(self, build: WritingBuild) -> None:
+        recipe, fps, frames = self._inner.recipe, build.facts["fps"], build.facts["num_frames"]
+        stream = recipe.streams["audio"]
+        assert isinstance(stream, WaveformStream)
+        # The span of sound that the recipe keeps.
+        seconds = (frames if recipe.pad_to_audio else build.facts["valid_frames"]) / fps
+        with build.decoding():
+            wave = media.read_audio(build.path("audio"), stream.rate, max_seconds=seconds, name=build.label("audio"))
+        assert wave is not None, "the recipe has read this file"
+        with wave:
+            values = energy.frame_energy(wave.cut(math.floor(seconds * wave.rate)), frames, fps)
+        build.open(energy.STREAM, PerFrame(), in_catalog=True).append(values)
+
+
+@contextlib.contextmanager
+def _recipes_names(build: Build) -> Iterator[None]:
+    names, build.names = build.names, [name for name in build.names if name != energy.STREAM]
+    try:
+        yield
+    finally:
+        build.names = names
