@@ -16,7 +16,15 @@ import torch
 
 from latentstore.errors import UsageError
 from latentstore.layouts.speakervid import energy
-from latentstore.layouts.speakervid.scores import MAX_SYNC_D, MIN_SYNC_C, SCORES, SyncFilter, summarise, sync_scores
+from latentstore.layouts.speakervid.scores import (
+    MAX_SYNC_D,
+    MIN_SYNC_C,
+    SCORES,
+    SyncFilter,
+    number,
+    summarise,
+    sync_scores,
+)
 from latentstore.layouts.views import general_keys, general_options, meta_value, meta_values
 from latentstore.store.clip import Clip
 from latentstore.store.store import Store
@@ -74,9 +82,9 @@ class SpeakerVidDataset(WindowDataset):
         self._size = None if size is None else tuple(whole_number(side, "size", 1) for side in _two(size, "size"))
         self._black, self._white = map(float, _two(pixel_range, "pixel_range"))
         self._rate = None if audio_sample_rate is None else whole_number(audio_sample_rate, "audio_sample_rate", 1)
-        if not (isinstance(min_rms, numbers.Real) and min_rms >= 0):
+        if (level := number(min_rms)) is None or level < 0:
             raise UsageError(f"min_rms = {min_rms!r} is not a level; pass a number from 0 up")
-        self._min_rms, self._raw_audio, self._placeholder = float(min_rms), bool(return_audio_clip), placeholder
+        self._min_rms, self._raw_audio, self._placeholder = level, bool(return_audio_clip), placeholder
         if not sync_filter and (min_sync_c, max_sync_d) != (MIN_SYNC_C, MAX_SYNC_D):
             raise UsageError("min_sync_c and max_sync_d have no effect without sync_filter; pass sync_filter=True")
         self._sync_filter = SyncFilter(min_sync_c, max_sync_d) if sync_filter else None
@@ -87,7 +95,7 @@ class SpeakerVidDataset(WindowDataset):
         self._extra = name_list(extra_streams, "extra_streams")
         self._served = tuple(dict.fromkeys((*_STREAMS, *self._extra)))
         self._narrowed_reason = f"has no window with an RMS of {self._min_rms:g} or more"
-        streams = [*self._served, *[energy.STREAM] * bool(min_rms)]
+        streams = [*self._served, *[energy.STREAM] * bool(level)]
         super().__init__(store, num_frames, streams, **general_options(self, options))
 
     def statistics(self) -> dict[str, dict[str, Any]]:

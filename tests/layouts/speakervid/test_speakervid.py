@@ -16,6 +16,7 @@ from tests.layouts.checks import assert_same, by_id, chunks_fetched, decode, fai
 from tests.layouts.speakervid import plain
 from tests.support.cli import run, s3_flags
 from tests.support.clips import frame_numbers, write_lossless, write_video
+from tests.support.models import save_umt5
 from tests.support.proxy import Proxy
 
 SIZE, NTSC = (32, 48), Fraction(30_000, 1001)
@@ -259,6 +260,16 @@ def test_imported_clips_gain_latents_and_the_first_import_then_changes_nothing(t
     assert all(last[clip.id].url(name) == first.url(name) for name in first.streams)
     sample = SpeakerVidDataset(last, extra_streams=["latents", "masked"])[0]
     assert sample["latents"].shape == sample["masked"].shape == (13, 16, 4, 6) and sample["prompt"] == "hi"
+
+
+def test_a_built_in_recipe_keeps_the_lip_masks_and_encodes_the_chosen_caption(tmp_path):
+    files = Files(tmp_path)
+    clip = files.add("a", caption='{"caption1": " four "}', frames=9)
+    settings = ("streams.audio_emb=none", f"streams.text_emb.model={save_umt5(tmp_path / 'text')}")
+    files.run(tmp_path / "store", *files.captions, "--recipe", "small", *SMALL, *(f"--set={s}" for s in settings))
+    sample = SpeakerVidDataset(tmp_path / "store", num_frames=9, extra_streams="text_emb")[0]
+    assert sample["text_emb_mask"].sum() == len(" four") + 1  # A token for each character, and the end token.
+    assert sample["face_mask"].any() and ls.open(tmp_path / "store")[clip.id].streams["masks"].attrs["ones"] == "hide"
 
 
 @pytest.mark.parametrize(
