@@ -150,5 +150,6 @@ def _info(key: str, details: dict[str, Any]) -> ObjectInfo:
             when = datetime.fromisoformat(when)
         except ValueError:
             when = 0
-    etag = str(details.get("ETag") or details.get("etag") or "").strip('"') or None
+    # The Hugging Face Hub lists neither a time nor an ETag, but a git blob's id.
+    etag = str(details.get("ETag") or details.get("etag") or details.get("blob_id") or "").strip('"') or None
     return ObjectInfo(key, details.get("size") or 0, when.timestamp() if isinstance(when, datetime) else when, etag)
