@@ -38,8 +38,12 @@ def estimate_streams(maker: RecipeMaker, build: Build) -> tuple[int, int]:
             total += 4 * seconds * (stream.rate or _SOURCE_RATE)
         elif not isinstance(stream, FramesStream):
             total += pixels * _MASK
-        elif stream.codec == "h264":
-            total += pixels * _H264_AT_CRF_12 * 2 ** ((12 - stream.crf) / 6)
         else:
-            total += pixels * (_LOSSLESS if stream.compress else 3)
+            total += frames_bytes(pixels, stream.codec, stream.crf, stream.compress)
     return round(total), arrays
+
+
+def frames_bytes(pixels: float, codec: str = "lossless", crf: int = 12, compress: bool = True) -> float:
+    if codec == "h264":
+        return pixels * _H264_AT_CRF_12 * 2 ** ((12 - crf) / 6)
+    return pixels * (_LOSSLESS if compress else 3)

@@ -1,0 +1,1 @@
+"""Cosmos-Transfer: video with control inputs, from one camera or several."""
