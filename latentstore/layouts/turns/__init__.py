@@ -1,0 +1,1 @@
+"""End-of-turn detection: short recordings with a label each, of which training reads the last seconds."""
