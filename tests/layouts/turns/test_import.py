@@ -289,6 +289,8 @@ def test_a_hub_dataset_is_read_at_a_revision_with_a_token_that_is_kept_nowhere(t
     manifest = ref.write_jsonl(tmp_path / "rows.jsonl", [{"source_file": "data/part.parquet", "source_row": 0}])
     assert imported(manifest, "--source-root", "hf://datasets/owner/turns", *options).json["skipped"] == 1
     assert imported(manifest, "--source-root", "hf://datasets/owner/turns", *options[:2], status=1).json["failed"] == 1
+    stores_own = "--storage-option", f"token={TOKEN}"
+    imported(manifest, "--source-root", "hf://datasets/owner/turns", *options[:2], *stores_own, status=1)
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert TOKEN not in result.out + result.err and TOKEN.encode() not in written
 
