@@ -13,6 +13,7 @@ import json
 import os
 import platform
 import resource
+import signal
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +21,7 @@ from pathlib import Path
 from latentstore.errors import LatentStoreError, UsageError
 from latentstore.storage.machine import usable_cores
 from tools.benchmark.bucket import isolate, minio
+from tools.benchmark.capacity import describe, link_capacity
 from tools.benchmark.cells import LINKS, MODES, Cell, plan
 from tools.benchmark.data import make_source
 from tools.benchmark.figures import Results
@@ -90,6 +92,7 @@ def _positive(kind: type) -> Callable[[str], float]:
 
 def _run(args: argparse.Namespace) -> Results:
     isolate(args.work)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped then too.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # The proxy holds four files for each connection.
     absent = {name: missing for name in args.readers if (missing := READERS[name].absent())}
@@ -117,6 +120,9 @@ def _run(args: argparse.Namespace) -> Results:
         if args.prepare:
             return results
         link = stack.enter_context(shaped_link(bucket.port, shape)) if bucket and "s3like" in links else None
+        if bucket and link and not args.cell:
+            results["link_measured"] = link_capacity(bucket, link)
+            say(f"the S3-like link gives a plain client {describe(results['link_measured'])}")
         endpoints = {name: server.endpoint for name, server in (("loopback", bucket), ("s3like", link)) if server}
         effort = Effort(args.runs, args.seconds, args.windows, args.resweep, foreground=bool(args.cell))
         schedule = stack.enter_context(contextlib.closing(Schedule(space, effort, endpoints, link)))

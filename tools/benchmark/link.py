@@ -67,9 +67,9 @@ class Link:
     def __init__(self, port: int, numbers: Any) -> None:
         self.endpoint, self._numbers = f"http://127.0.0.1:{port}", numbers
 
-    def reset(self, seed: int) -> None:
-        """Count from zero. After the same seed, the same requests stall."""
-        self._numbers[:] = [0, 0, 0, seed]
+    def reset(self, seed: int | None) -> None:
+        """Count from zero. After the same seed the same requests stall, and after None, none."""
+        self._numbers[:] = [0, 0, 0, -1 if seed is None else seed]
 
     def counts(self) -> Counts:
         return Counts(*self._numbers[:_SEED])
@@ -170,7 +170,7 @@ class _Proxy:
     def _answer(self, request: bytes, server: _Incoming, client: socket.socket) -> None:
         numbers, shape = self._numbers, self._shape
         with self._lock:
-            stalls = shape.stalls(numbers[_SEED], numbers[_REQUESTS])
+            stalls = numbers[_SEED] >= 0 and shape.stalls(numbers[_SEED], numbers[_REQUESTS])
             numbers[_REQUESTS] += 1
             numbers[_STALLS] += stalls
         if stalls:

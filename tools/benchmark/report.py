@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from tools.benchmark.capacity import describe
 from tools.benchmark.cells import LINKS, MODES
 from tools.benchmark.figures import Figures, Group, Results, Spread, number, records
 from tools.benchmark.loads import LOADS
@@ -60,11 +61,11 @@ def _blocks(results: Results) -> Iterator[str]:
         + "."
     )
     yield results["data"]
+    measured = results.get("link_measured")
     yield (
-        f"The S3-like link is MinIO behind a proxy: {link['first_byte_seconds'] * 1000:g} ms to the first byte, "
-        f"{link['connection_rate'] / 1e6:g} MB/s a connection, {link['total_rate'] / 1e6:g} MB/s in all, and one "
-        f"request in {link['stall_every']} stalls for {link['stall_seconds']:g} s. Both share the reader's cores."
-    )
+        f"The S3-like link is MinIO behind a proxy, set to {describe(link)}. One request in {link['stall_every']} "
+        f"stalls for {link['stall_seconds']:g} s. Server and proxy share the reader's cores."
+    ) + (f" Without stalls, a plain client measured {describe(measured)}." if measured else "")
     yield _METHOD
     used = dict.fromkeys(cell["reader"] for cell in results["cells"])
     yield _table(("Reader", "Setup"), [(READERS[name].title, READERS[name].method) for name in used])

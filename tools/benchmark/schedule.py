@@ -22,6 +22,7 @@ from tools.benchmark.workspace import Workspace
 # The fast links are steady, so their runs need less time.
 _FAST_LINK_SHARE = 0.35
 _SWEEP_SHARE = 0.5
+_GUESS_SHARE = 0.06
 _SLOW_SINGLE_WINDOWS = 6
 _BEGAN = time.monotonic()
 
@@ -111,24 +112,30 @@ class Schedule:
             return max(rates.items(), key=lambda pair: pair[1])
         levels = reader.concurrencies(LOADS[cell.load], cell.link) or (0,)
         settings = [Setting(level, reader.variants[0]) for level in levels]
-        # A first guess at the rate sizes the runs, and each result sizes the next.
-        rate = 0.0 if reader.slow else self._run(cell, 4 * BATCH, settings[-1]).rate
+        rate = 0.0 if reader.slow else self._guess(cell, settings[-1])
         rates = {}
         for setting in settings:
             rates[setting] = self._run(cell, self._count(cell, rate, setting, _SWEEP_SHARE), setting).rate
-            rate = max(rates.values())
+            rate = max(rate, rates[setting])
         best = max(rates, key=rates.__getitem__)
         for setting in (best._replace(variant=variant) for variant in reader.variants[1:]):
             rates[setting] = self._run(cell, self._count(cell, rate, setting, _SWEEP_SHARE), setting).rate
         return max(rates.items(), key=lambda pair: pair[1])
 
+    def _guess(self, cell: Cell, setting: Setting) -> float:
+        """A rate by which to size the sweep's runs. Nothing stalls, as one stall would decide so short a run."""
+        count = 4 * BATCH
+        while (run := self._run(cell, count, setting, stalls=False)).seconds < _GUESS_SHARE * self._effort.seconds:
+            count *= 4
+        return run.rate
+
     def _count(self, cell: Cell, rate: float, setting: Setting, share: float) -> int:
         seconds = self._effort.seconds * share * (1 if cell.link == "s3like" else _FAST_LINK_SHARE)
         return BATCH * max(1, round(rate * seconds / BATCH), -(-setting.concurrency // BATCH))
 
-    def _run(self, cell: Cell, count: int, setting: Setting, seed: int = 1) -> Run:
+    def _run(self, cell: Cell, count: int, setting: Setting, seed: int = 1, stalls: bool = True) -> Run:
         if self._link:
-            self._link.reset(seed)
+            self._link.reset(seed if stalls else None)
         return self._call(cell, "run", count, seed, setting)
 
     def _timed(self, entry: _Entry, seed: int) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from tools.benchmark.bucket import REGION
 from tools.benchmark.data import Source
 from tools.benchmark.loads import Arrays, Load, Window
 from tools.benchmark.readers.base import Place
-from tools.benchmark.readers.peer import Peer
+from tools.benchmark.readers.peer import LANES, Lanes, Peer
 from tools.benchmark.readers.tracks import SPLIT, Rows, Run, assemble, make_tracks, runs, track_folder
 
 
@@ -99,14 +99,24 @@ class Lance(Peer):
             (row["clip"], row["track"]): _Track(n, row["_rowaddr"], row["fields"], row["offsets"])
             for n, row in enumerate(table)
         }
-        self._handles = self._dataset.take_blobs("data", indices=list(range(len(table))))
+        handles = self.together(self._open, [row for row in range(len(table)) for _ in range(LANES)])
+        self._handles = [Lanes(handles[at : at + LANES]) for at in range(0, len(handles), LANES)]
 
     def fill(self, window: Window, out: Arrays, variant: str) -> None:
         wanted = [(self._tracks[window.clip, run.track], run) for run in runs(self.place, window, variant)]
         if variant.startswith("handles"):
-            each = self.together if self.place.endpoint else map
-            bodies = each(lambda pair: self._handles[pair[0].row].read_range(*pair[0].byte_range(pair[1])), wanted)
+            bodies = self.together(self._read, wanted) if self.place.endpoint else list(map(self._read, wanted))
         else:
             requests = [(track.address, *track.byte_range(run)) for track, run in wanted]
             bodies = [data for _, _, data in self._dataset.read_blob_ranges("data", requests, selector="addresses")]
         assemble((track.split(run, data) for (track, run), data in zip(wanted, bodies, strict=True)), out)
+
+    def _open(self, row: int) -> Any:
+        (handle,) = self._dataset.take_blobs("data", indices=[row])
+        handle.read_range(0, 1)
+        return handle
+
+    def _read(self, wanted: tuple[_Track, Run]) -> bytes:
+        track, run = wanted
+        with self._handles[track.row].borrow() as handle:
+            return handle.read_range(*track.byte_range(run))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import queue
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,9 +16,31 @@ from tools.benchmark.loads import BATCH, TEXT, TEXT_MASK, Arrays, Window, draw_w
 from tools.benchmark.readers.base import Batch, Place, Reader, Setting
 
 BUDGET_BYTES = 10**9
+LANES = 8
 _BATCHES_AHEAD = 64
 
 T = TypeVar("T")
+
+
+class Lanes:
+    """Separate handles on one object, each lent to one read at a time.
+
+    Lance and TensorStore merge the reads that are in flight on a handle. Among so few clips that would act as a data
+    cache, or make one window wait for another, and in a real dataset it would do neither.
+    """
+
+    def __init__(self, handles: Iterable[Any]) -> None:
+        self._free: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for handle in handles:
+            self._free.put(handle)
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[Any]:
+        handle = self._free.get()
+        try:
+            yield handle
+        finally:
+            self._free.put(handle)
 
 
 class Peer(Reader):
