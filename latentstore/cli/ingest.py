@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latentstore.cli import options, running
+from latentstore.cli import options
+from latentstore.cli.pipeline import Overrides, Pipeline, pipeline_command
 from latentstore.cli.terminal import out, say
 from latentstore.errors import UsageError
 from latentstore.storage.redaction import redact
@@ -21,50 +22,30 @@ commands = typer.Typer()
 
 
 @commands.command()
+@pipeline_command
 def ingest(
+    run: Pipeline,
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A video, a folder, a quoted glob or a manifest; local or remote.")
     ],
-    store: options.StoreUrl,
     recipe: Annotated[
         str | None,
         typer.Option(metavar="NAME|FILE", help="wan21, omniavatar, small, raw or a TOML file. Default: the store's."),
     ] = None,
-    overrides: running.Overrides = None,
+    overrides: Overrides = None,
     column: Annotated[
         list[str] | None,
         typer.Option(metavar="INPUT=HEADER", help="Read an input from another header, as in video=path; repeatable."),
     ] = None,
-    workers: running.Workers = None,
-    device: options.Device = "auto",
-    ray: running.Ray = None,
-    shard: running.Shard = None,
-    replace: running.Replace = None,
-    dry_run: running.DryRun = False,
-    failures: running.Failures = None,
-    decode_timeout: running.DecodeTimeout = running.DECODE_TIMEOUT,
-    storage_option: options.StorageOptions = None,
-    source_option: running.SourceOptions = None,
-    json: options.Json = False,
 ) -> None:
     """Encode clips into a store. Running it again does only what has changed."""
-    from latentstore.ingest.recipe_maker import RecipeMaker
-    from latentstore.ingest.sources import open_source
-    from latentstore.storage.location import Location
-
-    location = Location(store, options.storage(storage_option))
-    source_options = options.storage(source_option or storage_option)
-    chosen = _choose_recipe(recipe, overrides or [], location, source_options)
-    items = open_source(source, source_options, _parse_columns(column or []))
-    flags = running.RunFlags(workers, ray, shard, replace, device, dry_run, failures, decode_timeout, json)
-    maker = RecipeMaker(chosen, device)
-    running.execute(items, maker, location, flags, source_options=source_options, recipe=chosen.to_json())
+    _ingest(run, recipe, overrides or [], _parse_columns(column or []))
 
 
 @commands.command()
 def demo(
     store: Annotated[str, typer.Argument(metavar="[STORE]", help="Where to make the store.")] = "demo-store",
-    overrides: running.Overrides = None,
+    overrides: Overrides = None,
     storage_option: options.StorageOptions = None,
 ) -> None:
     """Draw a few talking heads, ingest them with the recipe `small`, and read windows back."""
@@ -76,7 +57,7 @@ def demo(
         manifest = draw_clips(Path(folder))
         out(f"2. latentstore ingest clips.csv {redact(store)} --recipe small")
         say("The first run downloads wav2vec2-base-960h and t5-small, about 620 MB.")
-        ingest(str(manifest), store, "small", overrides, storage_option=storage_option)
+        _ingest(Pipeline(str(manifest), store, storage_option=storage_option), "small", overrides or [], {})
 
     opened = options.open_store(store, storage_option)
     clip = opened[opened.ids[0]]
@@ -88,6 +69,15 @@ def demo(
     out(f"4. A batch of random windows from the {len(dataset)} of {len(opened)} clips with sync_c >= 6:")
     _print_shapes(next(iter(ls.WindowLoader(dataset, batch_size=2))))
     out(f"Next: latentstore info {opened.url}")
+
+
+def _ingest(run: Pipeline, named: str | None, overrides: list[str], columns: dict[str, str]) -> None:
+    from latentstore.ingest.recipe_maker import RecipeMaker
+    from latentstore.ingest.sources import open_source
+
+    recipe = _choose_recipe(named, overrides, run.location, run.source_options)
+    source = open_source(run.source, run.source_options, columns)
+    run.execute(source, RecipeMaker(recipe, run.device), "ingest", recipe.to_json())
 
 
 def _print_shapes(window: dict[str, Any]) -> None:

@@ -46,8 +46,9 @@ class Location:
         if not isinstance(storage_options, Mapping | None):
             raise UsageError(f"storage_options must be a dict, not {type(storage_options).__name__}")
         self.storage_options = dict(storage_options or {})
-        self._tuning, self._options = split_options(self.storage_options)
         self._address: Address = parse_url(url)
+        self._tuning, self._options = split_options(self.storage_options, self._address.protocol)
+        self._has_answered = False  # travels to workers, for which a failed first request is then an outage
         self._spellings: dict[str, str] = {}
         self.local_path = None if self._address.protocol else Path(self._address.path)
         self.url = self._address.printable
@@ -71,7 +72,9 @@ class Location:
     def get(self, key: str) -> bytes:
         """The whole object, in one request."""
         with self._explained("read", key):
-            return self._backend().get(_checked(key))
+            data = self._backend().get(_checked(key))
+        self._has_answered = True
+        return data
 
     def get_range(self, key: str, offset: int, size: int) -> bytes:
         """Exactly `size` bytes from `offset`."""
@@ -180,7 +183,10 @@ class Location:
 
         identity = ("s3", repr(sorted(options.items())), tuning, *map(os.environ.get, _AWS_VARIABLES))
         bucket, _, prefix = address.path.partition("/")
-        return S3Backend(process.shared(identity, lambda: Client(options, tuning)), bucket, prefix)
+        client = process.shared(identity, lambda: Client(options, tuning))
+        if self._has_answered:
+            client.retrier.has_worked()
+        return S3Backend(client, bucket, prefix)
 
     @contextlib.contextmanager
     def _explained(self, action: str, key: str) -> Iterator[None]:

@@ -24,15 +24,16 @@ class Tuning:
     direct: bool = True
 
 
-def split_options(storage_options: Mapping[str, Any]) -> tuple[Tuning, dict[str, Any]]:
-    """Our own options, checked, and the rest, which are fsspec's."""
+def split_options(storage_options: Mapping[str, Any], protocol: str) -> tuple[Tuning, dict[str, Any]]:
+    """Our own options, checked, and fsspec's. Those are dropped if the option `only_for` names another protocol."""
     rest = dict(storage_options)
     ours: dict[str, Any] = {}
     for field in fields(Tuning):
         if field.name in rest:
             parse = _switch if field.type is bool else _seconds
             ours[field.name] = parse(field.name, rest.pop(field.name))
-    return Tuning(**ours), rest
+    meant = {rest.pop("only_for", protocol), protocol}
+    return Tuning(**ours), rest if len(meant) == 1 or meant == {"s3", "s3a"} else {}
 
 
 def parse_storage_options(pairs: Iterable[str] | None) -> dict[str, Any]:

@@ -50,13 +50,17 @@ class Retrier:
                     raise
                 _log.debug("retrying after %s %s", type(error).__name__, reply_of(error))
             else:
-                self._reached = self._accepted = True
+                self.has_worked()
                 return result
             count(retries=1)
             time.sleep(min(left, ceiling * _jitter.uniform(0.25, 1)))
             ceiling = min(2 * ceiling, _LONGEST_PAUSE_SECONDS)
             if kind is Kind.EXPIRED:
                 self._renew()
+
+    def has_worked(self) -> None:
+        """From now on, failures get the whole deadline."""
+        self._reached = self._accepted = True
 
     def _patience(self, kind: Kind) -> float:
         if kind in (Kind.ABSENT, Kind.PERMANENT):

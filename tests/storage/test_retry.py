@@ -1,3 +1,4 @@
+import pickle
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -5,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from latentstore.errors import StorageError, UsageError
-from latentstore.storage import retry
+from latentstore.storage import process, retry
 from latentstore.storage.location import Location
-from tests.support.proxy import KINDS
+from tests.support.proxy import KINDS, Proxy
 from tests.support.s3 import KEY, SECRET, free_port
 
 
@@ -73,6 +74,18 @@ def test_a_server_that_never_answered_does_not_get_the_whole_deadline(monkeypatc
     with pytest.raises(StorageError, match=r"unreachable.*AWS_ENDPOINT_URL"):
         location.get("key")
     assert location.counters.requests == before + 1
+
+
+def test_a_worker_knows_that_its_parent_reached_the_server(s3, monkeypatch):
+    monkeypatch.setattr(retry, "_NEVER_REACHED_SECONDS", 0)
+    with Proxy(s3) as gone:
+        location = Location(gone.url, gone.options | {"deadline_seconds": 2})
+        location.put("key", b"")
+        location.get("key")
+    monkeypatch.setattr(process, "_state", process._State())
+    with pytest.raises(StorageError):
+        pickle.loads(pickle.dumps(location)).get("key")
+    assert location.counters.retries > 0
 
 
 def test_expired_credentials_are_read_again(proxy, s3, blob, tmp_path, monkeypatch):

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from latentstore.cli.layouts.importing import Import, import_command
+from latentstore.cli.pipeline import Pipeline, pipeline_command
 
 
-@import_command
+@pipeline_command
 def import_cosmos(
-    run: Import,
+    run: Pipeline,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="The folder that holds videos/; local or remote.")],
     control: Annotated[
         list[str] | None,

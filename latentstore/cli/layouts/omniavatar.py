@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 from latentstore.cli import options
-from latentstore.cli.layouts.importing import Import, import_command
+from latentstore.cli.pipeline import Pipeline, pipeline_command
 from latentstore.cli.terminal import count, out, out_json, say
 from latentstore.errors import UsageError
 
 
-@import_command
+@pipeline_command
 def import_omniavatar(
-    run: Import,
+    run: Pipeline,
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A folder of sample folders, or a file with one on each line.")
     ],

@@ -6,15 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from latentstore.cli import running
-from latentstore.cli.layouts.importing import Import, import_command
+from latentstore.cli.pipeline import Overrides, Pipeline, pipeline_command
 from latentstore.cli.terminal import out, out_table
 from latentstore.errors import UsageError
 
 
-@import_command
+@pipeline_command
 def import_speakervid(
-    run: Import,
+    run: Pipeline,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="The JSONL of clips.")],
     keys: Annotated[str, typer.Option(metavar="TSV", help="Each clip's json_name, mp4 key and wav key.")],
     labels: Annotated[str, typer.Option(metavar="ROOT", help="The folder of face-parse labels.")],
@@ -40,7 +39,7 @@ def import_speakervid(
     recipe: Annotated[
         str | None, typer.Option(metavar="NAME|FILE", help="A recipe to lay over the layout's, to add latents, say.")
     ] = None,
-    overrides: running.Overrides = None,
+    overrides: Overrides = None,
 ) -> None:
     """Talking heads with lip masks, captions and sync scores (SpeakerVid).
 
@@ -72,12 +71,12 @@ def import_speakervid(
     )
     wanted = SyncFilter(**limits) if sync_filter else None
     chosen = choose_recipe(recipe, overrides or [], run.source_options)
-    maker = SpeakerVidMaker(RecipeMaker(chosen, run.flags.device))
+    maker = SpeakerVidMaker(RecipeMaker(chosen, run.device))
     # A recipe that `ingest` has left since then stays the store's.
-    remembered = current_catalog(run.store).version.recipe or chosen.to_json()
+    remembered = current_catalog(run.location).version.recipe or chosen.to_json()
     layout = Layout(source, keys, labels, texts, media, sync_person, sync_entry, wanted)
     items, report = open_clips(layout, run.source_options)
-    if not run.flags.json:
+    if not run.json:
         _print_statistics(report["statistics"])
     run.execute(items, maker, recipe=remembered, extra_json=report)
 

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from latentstore.cli.layouts.importing import Import, import_command
+from latentstore.cli.pipeline import Pipeline, pipeline_command
 
 
-@import_command
+@pipeline_command
 def import_turns(
-    run: Import,
+    run: Pipeline,
     source: Annotated[
         str,
         typer.Argument(
@@ -53,10 +53,6 @@ def import_turns(
     from latentstore.layouts.turns.maker import TurnMaker
     from latentstore.layouts.turns.source import Settings, turn_items
 
-    on_hub = any(url.startswith("hf://") for url in (source, source_root or ""))
-    if on_hub and run.source_options == run.store.storage_options:
-        # Without --source-option these are the store's, and its "token" is not for the Hub to see.
-        run.source_options.pop("token", None)
     notes: list[str] = []
     settings = Settings(source_root, revision, split, id_prefix, prefer_features, run.source_options)
     run.execute(spooled(turn_items(source, settings, notes), notes), TurnMaker(run.source_options, prefer_features))
