@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from latentstore.ingest.sources import Source
     from latentstore.storage.location import Location
 
+# Under such a name the list of failures could not be read back, and might displace the user's own manifest.
+_NOT_JSON_LINES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", ".gz")
+
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
@@ -100,6 +103,8 @@ class Pipeline:
         from latentstore.ingest.sources import FailureLog
 
         url, shard = self.location.url, _parse_shard(self.shard)
+        if self.failures and self.failures.suffix.lower() in _NOT_JSON_LINES:
+            raise UsageError(f"--failures {self.failures}: the list is JSON Lines; end its name with .jsonl")
         run = Run(
             source,
             maker,
@@ -122,7 +127,7 @@ class Pipeline:
         with contextlib.closing(source), contextlib.closing(failures), progress_bar() as bar:
             observer = Terminal(bar, None if self.dry_run else failures, self.json)
             summary = (dry_run if self.dry_run else ingest)(run, observer)
-        listed = str(failures.path) if failures.count else None
+        listed = observer.listed
         if self.json:
             about = {"store": url, "dry_run": self.dry_run, "failures": listed}
             out_json({**summary.to_json(), **about, **(extra_json or {})})

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from latentstore.cli.terminal import count, out, out_table, say
+from latentstore.errors import StorageError
 
 if TYPE_CHECKING:
     from latentstore.ingest.run import Run
@@ -65,7 +66,17 @@ class Terminal:
     def failed(self, item: Item, cause: str) -> None:
         say(f"failed: clip {item.id!r}{'' if item.origin in cause else f' ({item.origin})'}: {cause}")
         if self._failures:
-            self._failures.add(item, cause)
+            try:
+                self._failures.add(item, cause)
+            except StorageError as error:
+                # A working directory that is read-only or full is no reason to stop encoding.
+                self._failures = None
+                say(f"warning: {error}; they are named here only. Choose another place with --failures")
+
+    @property
+    def listed(self) -> str | None:
+        """The file that lists every failed clip, if there is one."""
+        return str(self._failures.path) if self._failures and self._failures.count else None
 
     def noted(self, item: Item, note: str) -> None:
         say(f"warning: clip {item.id!r}: {note}")
@@ -104,6 +115,10 @@ def print_summary(run: Run, summary: Summary, dry: bool, failures: str | None) -
     for reason in dict.fromkeys(reason for _, reason in summary.lacking):
         streams = {name: clips for (name, why), clips in summary.lacking.items() if why == reason}
         out(f"{count(max(streams.values()), 'clip')} with {reason}: no {', '.join(streams)}")
+    if summary.refilmed:
+        out(f"Replaced {count(summary.refilmed, 'clip')} that the store held with another video, sound or cut.")
+    for name, clips in summary.removed.items():
+        out(f"{'Would remove' if dry else 'Removed'} {name} from {count(clips, 'clip')}; earlier versions keep it.")
     for name, clips in summary.replacing.items():
         out(f"{name}: readers keep the old encoder until {count(clips, 'more clip')} get the new one, or are removed.")
     if failures:

@@ -14,7 +14,7 @@ import numpy as np
 from latentstore.errors import MediaError
 from latentstore.format.records import StreamRecord
 from latentstore.ingest.fetching import Fetcher, LocalFile
-from latentstore.ingest.maker import Maker
+from latentstore.ingest.maker import CUT, Maker
 from latentstore.ingest.work import Job, Outcome
 from latentstore.storage.location import redact
 from latentstore.store.depot import Depot
@@ -65,6 +65,7 @@ class Build:
     def __init__(self, job: Job, names: Sequence[str], files: Files, watch: Watch | None = None) -> None:
         self.item, self.outputs, self.names = job.item, job.outputs, names
         self.facts: dict[str, Any] = {name: getattr(job.live, name) for name in _FACTS} if job.live else {}
+        self.retime = False  # the timeline must be found again, even if no stream is made
         self.meta: dict[str, Any] = {}  # found in the files, beside the item's own
         self.notes: list[str] = []
         self.lacks: dict[str, str] = {}  # why the files do not give a stream
@@ -150,7 +151,8 @@ def build_clip(
             build = WritingBuild(job, [n for n in stale if n not in job.borrowed], files, watch, depot, encoding)
             for role in {role for name in build.names for role in job.outputs[name].needs if role in job.stamps}:
                 files.get(role)
-            if build.names or not job.live:
+            build.retime = job.length_in_doubt(digests)
+            if build.names or build.retime or not job.live:
                 with turn:
                     maker.make(build)
             return build
@@ -179,7 +181,14 @@ def build_clip(
         sources=job.sources(digests, lacks),
         **build.facts,
     )
-    return Outcome(record, made, tuple(dict.fromkeys(build.notes)))
+    refilmed = bool(job.changed(digests) & {"video", "audio", CUT})
+    if refilmed and (foreign := [s.name for s in carried if s.name not in record.sources["needs"]]):
+        build.notes.append(
+            f"its video, sound or cut changed, but it keeps {', '.join(foreign)}, which ingest did not make; "
+            "write that again if it came from them"
+        )
+    lost = job.lost(stream.name for stream in record.streams)
+    return Outcome(record, made, tuple(dict.fromkeys(build.notes)), tuple(lost), refilmed)
 
 
 def _refuse_others(job: Job, facts: Mapping[str, Any], timed: Sequence[StreamRecord]) -> None:

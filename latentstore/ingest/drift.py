@@ -74,7 +74,9 @@ def _streams(store: Store, recipe: Recipe, wanted: str | None) -> tuple[str, Vae
     }
     name = wanted or next(iter(continuous), None)
     if name is None or name not in continuous:
-        others = f"choose one of {', '.join(continuous)}" if continuous else "segments are exact, and have no drift"
+        others = "only those can drift, since segments are exact"
+        if continuous:
+            others = f"choose one of {', '.join(continuous)}"
         raise UsageError(
             f"{store.url} has no continuous latents with heads{f' named {name!r}' if name else ''}; {others}"
         )

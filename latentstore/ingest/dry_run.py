@@ -27,10 +27,15 @@ def dry_run(run: Run, observer: Observer) -> Summary:
             summary.failed += 1
             observer.failed(item, job)
             continue
-        summary.lacking.update(job.lacking.items())
+        digests = job.known_digests()
+        stale = job.stale(digests)
+        lost = job.lost([*stale, *(stream.name for stream in job.carried(digests, stale))])
+        removal = f"remove {', '.join(lost)}" if lost else ""
+        summary.removed.update(lost)
+        summary.lacking.update([*job.lacking.items(), *job.known_lacks(stale).items()])
         if job.is_done():
             summary.skipped += 1
-        elif stale := job.stale(job.known_digests()):
+        elif stale:
             summary.stored += 1
             summary.streams.update(stale)
             remote = _remote_sizes(job, stale)
@@ -39,14 +44,13 @@ def dry_run(run: Run, observer: Observer) -> Summary:
             source_bytes += _weight(job, stale)
             if len(samples) < _LOCAL_SAMPLES:
                 samples.append(job)
-            touched = [
-                role for role in job.stamps if role in job.recorded("inputs") and role not in job.known_digests()
-            ]
+            touched = [role for role in job.stamps if role in job.recorded("inputs") and role not in digests]
             condition = f", if the content of its {' or '.join(touched)} has changed" if touched else ""
-            observer.planned(item, ", ".join(stale) + condition)
+            observer.planned(item, ", ".join(stale) + condition + (removal and f"; {removal}"))
         else:
             summary.updated += 1
-            observer.planned(item, "metadata only")
+            retimed = "every stream that runs in time, if its length changes" if job.length_in_doubt(digests) else ""
+            observer.planned(item, "; ".join(filter(None, (retimed, removal))) or "metadata only")
         observer.progress(summary)
     stored, arrays, weight = _measure(run, samples)
     summary.bytes = round(stored * source_bytes / max(1, weight))

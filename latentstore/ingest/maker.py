@@ -37,6 +37,8 @@ class Maker(abc.ABC):
     provenances: Mapping[str, Mapping[str, Any]]
     # If so, each device gets one process, whose threads share the models.
     uses_models: bool = False
+    # Files, besides the video, that decide a clip's length. When one comes, goes or changes, `make` runs with `retime`.
+    length_roles: tuple[str, ...] = ()
 
     def on_device(self, device: str) -> Maker:
         """This maker, with its models on `device`."""

@@ -21,6 +21,7 @@ from latentstore.timeline import PerFrame, Rate
 
 _PIXELS = "/pixels"  # No stream can have this name.
 _WAV2VEC_RATE = 16_000
+_CUT_SLACK = Fraction(1, 20)  # seconds; manifests round their times
 
 Batch = dict[str, np.ndarray]
 
@@ -29,7 +30,7 @@ def make_streams(maker: RecipeMaker, build: WritingBuild) -> None:
     names = {
         takes: [name for name in build.names if maker.takes(name) == takes] for takes in ("frames", "audio", "text")
     }
-    if names["frames"] or names["audio"] or not build.facts:
+    if names["frames"] or names["audio"] or build.retime or not build.facts:
         with contextlib.ExitStack() as held:
             video = open_video(maker.recipe, build)
             sound = _Sound(build, held, video)
@@ -121,6 +122,9 @@ def _tick_at_sample_rate(recipe: Recipe, build: Build, sound: _Sound) -> None:
     wave = sound.at(rates[0] if rates else _WAV2VEC_RATE)
     if wave is None or not len(wave):
         raise MediaError("it has neither a video nor sound; give it a video or audio file")
+    if sound.seconds is not None and (sound.seconds - _CUT_SLACK) * wave.rate > len(wave):
+        end = float((build.item.start_seconds or 0) + Fraction(len(wave), wave.rate))
+        build.notes.append(f"the sound ends at {end:.2f} s, before end_seconds; the clip is shorter than asked")
     build.set_timeline(Fraction(wave.rate), len(wave), height=None, width=None)
     sound.seconds = Fraction(len(wave), wave.rate)
 

@@ -177,6 +177,8 @@ class _Driver:
         assert record is not None
         summary.stored += sign * bool(outcome.made)
         summary.updated += sign * (not outcome.made)
+        summary.refilmed += sign * (outcome.refilmed and bool(outcome.made))
+        summary.removed += collections.Counter(dict.fromkeys(outcome.lost, sign))
         summary.bytes += sign * sum(s.nbytes for s in record.streams if s.new and s.name not in job.borrowed)
         summary.streams += collections.Counter(dict.fromkeys(outcome.made, sign))
         lacks = [(name, reason) for name, (_, reason) in record.sources["lacks"].items()]

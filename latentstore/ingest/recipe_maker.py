@@ -44,6 +44,8 @@ class RecipeMaker(Maker):
                 ) from None
         self.provenances = provenances
         self.uses_models = any(getattr(recipe.streams[name], "model", None) != "dct" for name in self.encoders)
+        lips = any(isinstance(stream, MasksStream) and stream.input == "labels" for stream in recipe.streams.values())
+        self.length_roles = ("labels",) * lips + ("audio",) * recipe.pad_to_audio
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"encoders": {}}  # A user's class may not pickle. `on_device` makes them again.

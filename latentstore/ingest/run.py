@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from latentstore.errors import UsageError
+from latentstore.errors import ConflictError, UsageError
 from latentstore.format.catalog import Catalog
 from latentstore.format.log import Version, latest_version
 from latentstore.format.nodes import find_root
@@ -53,8 +53,19 @@ class Run:
                     f"--replace {name}: this run makes no such stream; {choices(name, self.maker.provenances)}"
                 )
         schema = catalog.schema
+        refused: dict[str, ConflictError] = {}
         for name, provenance in self.maker.provenances.items():
-            schema = schema.with_stream(name, provenance, may_replace=name in self.replace)
+            try:
+                schema = schema.with_stream(name, provenance, may_replace=name in self.replace)
+            except ConflictError as error:
+                if name not in schema.streams:
+                    raise
+                refused[name] = error
+        if refused:
+            first, *others = refused
+            flags = " ".join(f"--replace {name}" for name in (*self.replace, *refused))
+            more = f". The same goes for {', '.join(others)}: to replace them all, pass `{flags}`" if others else ""
+            raise ConflictError(f"{refused[first]}{more}")
         return catalog, Summary(len(self.source) if self.shard[1] == 1 else sum(1 for _ in self.items()))
 
 

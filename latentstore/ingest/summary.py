@@ -14,12 +14,14 @@ class Summary:
     total: int = 0
     stored: int = 0  # clips that got at least one stream
     updated: int = 0  # clips whose metadata, or whose files' stamps, were all that changed
+    refilmed: int = 0  # of those stored, clips that the store held with another video, sound or cut
     skipped: int = 0
     failed: int = 0
     bytes: int = 0
     requests: int = 0  # estimated, in a dry run
     download_bytes: int = 0  # likewise
     streams: collections.Counter[str] = field(default_factory=collections.Counter)
+    removed: collections.Counter[str] = field(default_factory=collections.Counter)  # clips that lost each stream
     lacking: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)  # by stream and reason
     replacing: dict[str, int] = field(default_factory=dict)  # clips that a stream's new encoder has yet to reach
     version: int | None = None
@@ -33,4 +35,4 @@ class Summary:
 
     def to_json(self) -> dict[str, Any]:
         lacking = [{"stream": name, "reason": why, "clips": clips} for (name, why), clips in self.lacking.items()]
-        return vars(self) | {"streams": dict(self.streams), "lacking": lacking}
+        return vars(self) | {"streams": dict(self.streams), "removed": dict(self.removed), "lacking": lacking}

@@ -45,7 +45,8 @@ def survey(
         wanted = maker.outputs(item)
         outputs = {name: output for name, output in wanted.items() if isinstance(output, Output)}
         lacking = {name: reason for name, reason in wanted.items() if isinstance(reason, str)}
-        roles = dict.fromkeys(role for output in outputs.values() for role in output.needs if role in item.inputs)
+        needed = [*(role for output in outputs.values() for role in output.needs), *maker.length_roles]
+        roles = dict.fromkeys(role for role in needed if role in item.inputs)
         return item, outputs, lacking, {role: stamp(role, item.inputs[role]) for role in roles}
 
     source = iter(items)
@@ -62,6 +63,9 @@ def survey(
             except (MediaError, UsageError) as error:
                 yield given, str(error)
             else:
-                yield given, Job(item, catalog().record(item.id), outputs, lacking, encoders, stamps)
+                yield (
+                    given,
+                    Job(item, catalog().record(item.id), outputs, lacking, encoders, stamps, maker.length_roles),
+                )
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -1,12 +1,13 @@
 """What a clip still needs, from its item and its last write. No I/O.
 
 A clip's record keeps, as `sources`: `inputs`, the stamp and digest of each role; `needs`, the roles behind each stream;
-and `lacks`, the streams that its files turned out not to give, so that a re-run need not look again.
+`lacks`, the streams that its files turned out not to give, so that a re-run need not look again; `length`, the digest
+of each side file that its length was found with; and `meta`, the metadata keys that came from a source.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,7 @@ class Job:
     lacking: Mapping[str, str]  # streams that the item has no input for, and why
     encoders: Mapping[str, str]  # of every stream that the maker knows
     stamps: Mapping[str, str]  # of the files that the outputs need
+    length_roles: tuple[str, ...] = ()
     borrowed: Mapping[str, StreamRecord] = field(default_factory=dict)  # shared streams that exist already
 
     @property
@@ -57,14 +59,31 @@ class Job:
         def fresh(name: str) -> bool:
             inputs = self.inputs_of(name, digests)
             stream = self.live and self.live.stream(name, self.encoders[name])
-            return inputs is not None and inputs in (stream and stream.inputs, self.recorded("lacks").get(name, [0])[0])
+            if stream and inputs is not None and stream.inputs == inputs:
+                return True
+            return self.recorded("lacks").get(name, [None])[0] == self._lack(name, digests)
 
         return [name for name in self.outputs if not fresh(name)]
 
+    def _lack(self, name: str, digests: Mapping[str, str]) -> str:
+        """Other settings may get a stream out of the same files."""
+        return digest([self.inputs_of(name, digests), self.encoders[name]])
+
+    def changed(self, digests: Mapping[str, str]) -> set[str]:
+        """The inputs that are known to differ from the last write's."""
+        seen = self.recorded("inputs")
+        return {role for role in digests if role in seen and seen[role][1] != digests[role]}
+
+    def length_in_doubt(self, digests: Mapping[str, str]) -> bool:
+        was = self.recorded("length")
+        return any(
+            was.get(role) != (digests.get(role, "unread") if role in self.stamps else None)
+            for role in self.length_roles
+        )
+
     def carried(self, digests: Mapping[str, str], remade: list[str]) -> list[StreamRecord]:
         """The streams of the last write that are still true to the inputs, other encoders' and other recipes' too."""
-        seen, needs = self.recorded("inputs"), self.recorded("needs")
-        changed = {role for role in digests if role in seen and seen[role][1] != digests[role]}
+        needs, changed = self.recorded("needs"), self.changed(digests)
 
         def stays(stream: StreamRecord) -> bool:
             name = stream.name
@@ -79,9 +98,14 @@ class Job:
 
         return [stream for stream in (self.live.streams if self.live else ()) if stays(stream)]
 
+    def lost(self, kept: Iterable[str]) -> list[str]:
+        """The streams of the last write that are not among `kept`."""
+        return sorted({stream.name for stream in (self.live.streams if self.live else ())}.difference(kept))
+
     def meta(self) -> dict[str, Any]:
-        """Keys that the item does not name stay as they were."""
-        meta = dict(self.live.meta) if self.live else {}
+        """Keys that the item does not name stay as they were. A blank clears only what a source had given."""
+        cleared = set(self.item.blanks).intersection(self.recorded("meta"))
+        meta = {key: value for key, value in self.live.meta.items() if key not in cleared} if self.live else {}
         if self.item.caption is None and CAPTION in self.recorded("inputs"):
             meta.pop("caption", None)
         caption = {} if self.item.caption is None else {"caption": self.item.caption}
@@ -93,8 +117,10 @@ class Job:
         inputs |= {role: [self.stamps.get(role, ""), value] for role, value in digests.items()}
         needs = {name: roles for name, roles in self.recorded("needs").items() if name not in self.lacking}
         needs |= {name: list(output.needs) for name, output in self.outputs.items()}
-        absent = {name: [self.inputs_of(name, digests), reason] for name, reason in lacks.items()}
-        return {"inputs": inputs, "needs": needs, "lacks": absent}
+        absent = {name: [self._lack(name, digests), reason] for name, reason in lacks.items()}
+        length = {**self.recorded("length"), **{role: digests.get(role) for role in self.length_roles}}
+        meta = sorted({*self.recorded("meta"), *self.item.meta}.difference(self.item.blanks))
+        return {"inputs": inputs, "needs": needs, "lacks": absent, "length": length, "meta": meta}
 
     def known_lacks(self, stale: list[str]) -> dict[str, str]:
         lacks = self.recorded("lacks")
@@ -103,7 +129,7 @@ class Job:
     def is_done(self) -> bool:
         """Whether there is nothing to make, compare or record."""
         digests = self.known_digests()
-        if not self.live or self.stale(digests):
+        if not self.live or self.stale(digests) or self.length_in_doubt(digests):
             return False
         return len(self.carried(digests, [])) == len(self.live.streams) and self.meta() == self.live.meta
 
@@ -115,6 +141,8 @@ class Outcome:
     record: ClipRecord | None = None
     made: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    lost: tuple[str, ...] = ()  # streams that the clip had, and no longer has
+    refilmed: bool = False  # the id now stands for other pictures or sound
     error: str | None = None
     fatal: Exception | None = None  # every other clip would fail the same way
     hung: bool = False  # a thread of the worker is stuck for good

@@ -9,9 +9,10 @@ import s3fs
 
 import latentstore as ls
 from tests.support.cli import run, s3_flags
-from tests.support.clips import frame_numbers, numbered_frames, write_video
+from tests.support.clips import frame_numbers, numbered_frames, pulses, write_audio, write_lossless, write_video
 from tests.support.ingesting import contents, counts, files_of, ingest, kind, write_recipe
 from tests.support.kinds import calls
+from tests.support.models import save_wav2vec
 from tests.support.proxy import Proxy
 from tests.support.stores import flip_byte, shard_file
 
@@ -105,6 +106,70 @@ def test_new_metadata_encodes_nothing(project):
 
     (project.source / "c.json").write_text('{"sync_c": "high"}')
     assert "metadata 'sync_c' is 'high'" in project.ingest(status=1).err
+
+
+def test_a_cell_made_blank_clears_what_the_manifest_gave_and_nothing_else(project):
+    project.source = project.source / "list.csv"
+    project.source.write_text("id,video,score\na,a.mp4,8\nb,b.mp4,9\nc,c.mp4,\n")
+    project.ingest()
+    with ls.Writer(project.url) as writer:
+        writer.add("c", {}, meta={"score": 1}, mode="update")
+    project.source.write_text("id,video,score\na,a.mp4,\nb,b.mp4,9\nc,c.mp4,\n")
+    assert counts(project.ingest()) == {"updated": 1, "skipped": 2}
+    assert [project.store[name].meta for name in "abc"] == [{}, {"score": 9}, {"score": 1}]
+    assert counts(project.ingest()) == {"skipped": 3}
+
+
+def test_lost_streams_and_replaced_clips_are_announced(project):
+    with ls.Writer(project.url) as writer:
+        writer.add("b", {"pose": np.arange(6)}, mode="update")
+    (project.source / "a.txt").unlink()
+    write_video(project.source / "b.mp4", numbered_frames(range(20, 26)), audio=[1])
+    command = ("ingest", project.source, project.url, "--recipe", project.folder / "recipe.toml", "--workers", 0)
+    planned = run(*command, "--dry-run").out
+    assert "a: remove text\n" in planned and "Would remove text from 1 clip" in planned
+    result = run(*command)
+    assert "Removed text from 1 clip" in result.out and "Replaced 1 clip that the store held" in result.out
+    assert "it keeps pose" in result.err
+
+
+def test_a_side_file_that_set_the_length_changes_it_again(tmp_path):
+    source, url = tmp_path / "clips", tmp_path / "store"
+    streams = {"frames": {"kind": "frames"}, "lips": {"kind": "masks", "input": "labels"}}
+    recipe = write_recipe(tmp_path / "recipe.toml", streams, pad_to_audio=True)
+
+    def length():
+        ingest(source, url, "--recipe", recipe)
+        assert counts(ingest(source, url, "--recipe", recipe)) == {"skipped": 1}
+        return len(ls.open(url)["a"].read()["frames"])
+
+    write_video(source / "a.mp4", 8)
+    labels = np.ones((5, 64, 64), np.uint8)
+    labels[:, 20:30, 28:36] = 2
+    write_lossless(source / "a.labels.mkv", labels)
+    assert length() == 5
+    (source / "a.labels.mkv").unlink()
+    assert length() == 8
+    for frames in (12, 15):
+        write_audio(source / "a.wav", pulses([], frames))
+        assert length() == frames
+    (source / "a.wav").unlink()
+    assert length() == 8
+
+
+def test_a_stream_that_was_lacking_is_made_once_the_recipe_allows_it(tmp_path):
+    source, url = write_audio(tmp_path / "voice.wav", pulses([10], 25)), tmp_path / "store"
+    model = str(save_wav2vec(tmp_path / "wav2vec"))
+    streams = {"audio": {"kind": "waveform"}, "emb": {"kind": "wav2vec", "model": model}}
+    ingest(source, url, "--recipe", write_recipe(tmp_path / "recipe.toml", streams))
+    assert "emb" not in ls.open(url)["voice"].streams
+    ingest(source, url, "--set", "fps=25", "--replace", "audio")
+    assert len(ls.open(url)["voice"].read()["emb"]) == 25
+
+
+def test_one_refusal_names_every_stream_that_needs_replace(project):
+    message = project.ingest("--replace", "audio", status=2, fps=10).err
+    assert "`--replace audio --replace frames --replace light`" in message
 
 
 def test_moved_and_touched_sources_are_compared_not_encoded(project):

@@ -196,6 +196,23 @@ def test_bad_clips_fail_alone_by_name_and_their_list_can_be_ingested(source, tmp
     assert ls.open(tmp_path / "store").ids == ["empty", "good"]
 
 
+def test_an_audio_only_cut_past_the_end_is_not_shortened_without_a_word(tmp_path):
+    write_audio(tmp_path / "voice.wav", pulses([], 50))
+    (tmp_path / "list.csv").write_text("id,audio,start_seconds,end_seconds\nover,voice.wav,1,5\nall,voice.wav,1,2.01\n")
+    (warning,) = ingest(tmp_path / "list.csv", tmp_path / "store", "--recipe", "raw").err.splitlines()
+    assert "'over': the sound ends at 2.00 s" in warning
+
+
+def test_a_list_of_failures_that_cannot_be_written_does_not_stop_the_run(source, tmp_path):
+    for number in range(5):
+        write_video(source / f"good{number}.mp4", 2)
+    (source / "empty.mp4").write_bytes(b"")
+    store, result = ingested(source, BASIC, "--failures", source / "empty.mp4" / "failed.jsonl", status=1)
+    assert (len(store), result.json["failures"]) == (5, None)
+    assert "warning: cannot list failed clips" in result.err
+    assert "end its name with .jsonl" in ingested(source, BASIC, "--failures", tmp_path / "f.csv", status=2)[1].err
+
+
 def test_a_model_that_cannot_be_loaded_says_how_to_supply_it(source, tmp_path):
     write_video(source / "a.mp4", 5)
     flags = ["--recipe", "raw", "--set", "streams.z.kind=vae", "--set"]

@@ -52,7 +52,8 @@ def typed_rows(table: DelimitedTable, stays_text: Callable[[str], bool], notes: 
                     del row.values[name]
                 else:
                     row.values[name] = reader(cell)
-        yield Row(row.origin, row.values, row.problem, decimal_comma=marks == {"comma"})
+        blanks = tuple(name for name in table.names if name not in row.values)
+        yield Row(row.origin, row.values, row.problem, marks == {"comma"}, blanks)
 
 
 def plain_number(cell: str) -> str | None:

@@ -42,6 +42,7 @@ class Item:
     origin: str = ""
     problem: str | None = None
     payload: Any = None  # whatever else an importer needs in order to make this clip
+    blanks: tuple[str, ...] = field(default=(), compare=False)  # metadata keys that its row leaves empty
 
 
 class Source(Protocol):

@@ -149,7 +149,8 @@ def _row_item(row: Row, headers: Mapping[str, str], folder: str) -> Item:
             problems.append(str(error))
     if "audio" not in inputs and "video" in inputs and _is_audio(inputs["video"].url):
         inputs["audio"] = inputs.pop("video")
-    item = Item(**fields, inputs=inputs, meta=without_secrets(json_value(meta)), origin=row.origin)
+    blanks = tuple(name for name in row.blanks if name not in headers.values())
+    item = Item(**fields, inputs=inputs, meta=without_secrets(json_value(meta)), origin=row.origin, blanks=blanks)
     if not inputs.keys() & {"video", "audio"}:
         problems.append("the row names no video or audio file; add one or delete the row")
     if item.end_seconds is not None and item.end_seconds <= (item.start_seconds or 0):

@@ -11,13 +11,15 @@ from typing import Any
 class Row:
     """One record. `origin` reads like `clips.csv, line 7`; with a `problem`, `values` is partial or empty.
 
-    `decimal_comma` says that the file's other numbers show a comma to be its decimal mark.
+    `decimal_comma` says that the file's other numbers show a comma to be its decimal mark. `blanks` are the
+    columns of a CSV file that have no value in this row.
     """
 
     origin: str
     values: dict[str, Any]
     problem: str | None = None
     decimal_comma: bool = False
+    blanks: tuple[str, ...] = ()
 
 
 def column_name(header: str) -> str:
