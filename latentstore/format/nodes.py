@@ -93,6 +93,8 @@ def read_root(location: Location) -> str:
 
 def find_root(location: Location) -> str | None:
     """The UUID of the store here, or None where one may be made: in an empty or absent folder."""
+    if location.local_path and location.local_path.is_file():
+        raise UsageError(f"{location.url} is a file, and a store is a folder; choose a new or empty folder")
     try:
         return read_root(location)
     except NotFoundError:

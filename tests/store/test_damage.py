@@ -91,4 +91,6 @@ def test_a_folder_that_is_not_a_store_is_left_alone(tmp_path):
         ls.open(tmp_path)
     with pytest.raises(ls.UsageError, match=r"thesis\.tex"):
         ls.Writer(tmp_path)
+    with pytest.raises(ls.UsageError, match="is a file"):
+        ls.Writer(tmp_path / "thesis.tex")
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]

@@ -53,7 +53,7 @@ def free_port():
 @contextlib.contextmanager
 def s3_server(folder, bucket="bucket"):
     """Run a server that keeps its data in `folder`, and yield its `S3`."""
-    import s3fs
+    import botocore.session
 
     port = free_port()
     endpoint = f"http://127.0.0.1:{port}"
@@ -72,9 +72,11 @@ def s3_server(folder, bucket="bucket"):
             time.sleep(0.1)
         else:
             raise RuntimeError(f"{command[0]} did not start")
-        s3 = S3(endpoint, f"s3://{bucket}")
-        s3fs.S3FileSystem(**s3.options, skip_instance_cache=True).mkdir(bucket)
-        yield s3
+        keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+        client = botocore.session.Session().create_client("s3", "us-east-1", endpoint_url=endpoint, **keys)
+        with contextlib.closing(client):
+            client.create_bucket(Bucket=bucket)
+        yield S3(endpoint, f"s3://{bucket}")
     finally:
         server.kill()
         server.wait()
