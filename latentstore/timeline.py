@@ -230,6 +230,8 @@ class Segments:
     prefixes: bool
 
     def __init__(self, length: int, starts: Iterable[int], stride: int = 1, prefixes: bool = False) -> None:
+        if not isinstance(starts, Iterable):
+            raise UsageError(f"starts = {starts!r} is not a list; pass each segment's first frame, as in [0, 81]")
         frames = tuple(whole_number(start, "a segment's start", 0) for start in starts)
         object.__setattr__(self, "length", whole_number(length, "length", 1))
         object.__setattr__(self, "first_frames", frames)

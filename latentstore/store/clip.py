@@ -90,7 +90,7 @@ class Clip:
         """
         start, step = whole_number(start, "start"), whole_number(step, "step", 1)
         if length is None:
-            length = max(1, len(range(start, self.num_frames, step)))
+            length = max(1, len(range(max(start, 0), self.num_frames, step)))
         plans = self._plan(start, whole_number(length, "length", 1), streams, step)
         return {plan.key: values for plan, values in zip(plans, self._reader.read(plans), strict=True)}
 

@@ -7,6 +7,7 @@ import difflib
 import math
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -35,9 +36,12 @@ def check_stream_name(name: object) -> str:
     return name
 
 
-def stream_list(streams: str | Iterable[str]) -> list[str]:
+def stream_list(streams: str | Iterable[str], what: str = "streams") -> list[str]:
     """Names without repeats. A lone string is one name, not its letters."""
-    return list(dict.fromkeys([streams] if isinstance(streams, str) else streams))
+    names = [streams] if isinstance(streams, str) or not isinstance(streams, Iterable) else list(streams)
+    if odd := [name for name in names if not isinstance(name, str)]:
+        raise UsageError(f"{what} holds {odd[0]!r:.60}; pass a list of strings")
+    return list(dict.fromkeys(map(str, names)))
 
 
 def choices(name: object, known: Collection[str]) -> str:
@@ -49,7 +53,9 @@ def choices(name: object, known: Collection[str]) -> str:
 
 
 def json_mapping(values: Mapping[str, Any] | None, what: str) -> dict[str, Any]:
-    """Metadata or provenance as plain JSON values. NaN, which tables use for a missing value, becomes None."""
+    """Metadata or provenance as plain JSON values. What tables use for a missing value (NaN, NA, NaT) is None."""
+    if (pandas := sys.modules.get("pandas")) and isinstance(values, pandas.Series):
+        values = values.to_dict()
     if not isinstance(values, Mapping | None):
         raise UsageError(f"{what} must be a dict, not {type(values).__name__}")
     return _json_value(values or {}, what, 0)
@@ -58,6 +64,10 @@ def json_mapping(values: Mapping[str, Any] | None, what: str) -> dict[str, Any]:
 def _json_value(value: Any, what: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise UsageError(f"{what:.80} is nested more than {MAX_DEPTH} deep; flatten it")
+    if (pandas := sys.modules.get("pandas")) and (value is pandas.NA or value is pandas.NaT):
+        return None
+    if isinstance(value, np.datetime64):  # `tolist` would turn nanoseconds into a bare integer.
+        value = value.astype("datetime64[us]")
     if isinstance(value, np.generic | np.ndarray) or hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):

@@ -14,7 +14,7 @@ from latentstore.format.schema import Slot
 from latentstore.storage.cache import ChunkCache
 from latentstore.storage.location import Location
 from latentstore.store.clip import Clip
-from latentstore.store.names import choices
+from latentstore.store.names import choices, stream_list
 from latentstore.store.reader import Reader
 from latentstore.store.table import ClipTable
 
@@ -93,7 +93,7 @@ class Store:
 
         `where` is a SQL expression over those columns. Naming `columns` fetches less from a large store.
         """
-        return self._table.select([columns] if isinstance(columns, str) else columns, where).to_pandas()
+        return self._table.select(None if columns is None else stream_list(columns, "columns"), where).to_pandas()
 
     def stats(self, stream: str, where: str | None = None) -> pandas.DataFrame:
         """A row per channel: the mean, std, min, max and count of the stream's finite values. No chunk is read."""
@@ -126,7 +126,7 @@ class Store:
 
     def _slot(self, stream: str) -> Slot:
         slots = self._catalog.schema.streams
-        if stream not in slots:
+        if not isinstance(stream, str) or stream not in slots:
             raise NotFoundError(f"{self.url} has no stream {stream!r}; {choices(stream, slots)}")
         return slots[stream]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -72,9 +72,18 @@ class Stream:
         self.tokens = None if tokens is None else whole_number(tokens, "tokens", 0)
         if type(self.timing) not in TIMINGS.values():
             raise UsageError(f"{timing!r} is not a timing; pass one such as PerFrame(), Rate(16000) or Causal(4)")
-        for option, value, kind in (("heads", heads, Causal), ("offsets", offsets, Ragged), ("tokens", tokens, Static)):
+        for option, value, kind in (
+            ("heads", heads, Causal),
+            ("offsets", offsets, Ragged),
+            ("tokens", tokens, Static),
+            ("padded", padded or None, Static),
+        ):
             if value is not None and not isinstance(self.timing, kind):
                 raise UsageError(f"{option}= goes with a {kind.__name__} timing, not {self.timing}")
+        if not isinstance(dims, Iterable | None):
+            raise UsageError(f"dims = {dims!r} is not a list; pass a name for each axis")
+        crf = whole_number(crf, "crf")
+        chunk_rows = None if chunk_rows is None else whole_number(chunk_rows, "chunk_rows", 1)
         about = json_mapping(provenance, "provenance")
         inputs = digest(about.pop("inputs")) if "inputs" in about else None
         if codec == "h264":
@@ -94,10 +103,10 @@ def stream_parts(name: str, stream: Stream) -> dict[str, np.ndarray]:
             raise UsageError(f"{what}: {timing} takes a list of {timing.phases} passes, each an array")
         parts = {phase_part(phase): as_array(values, what) for phase, values in enumerate(data)}
     elif isinstance(timing, Segments) and listed:
-        parts = {MAIN: _joined(what, [as_array(values, what) for values in data])}
+        parts = {MAIN: _segments(what, timing, data)}
     else:
-        parts = {MAIN: as_array(data, what)}
-    return parts if stream.heads is None else parts | {HEADS: as_array(stream.heads, f"{what}, heads")}
+        parts = {MAIN: _rows(data, what)}
+    return parts if stream.heads is None else parts | {HEADS: _rows(stream.heads, f"{what}, heads")}
 
 
 def is_padded(stream: Stream, values: np.ndarray) -> bool:
@@ -123,6 +132,25 @@ def frames_covered(streams: Sequence[tuple[Timing, Mapping[str, np.ndarray]]], f
         elif isinstance(timing, Rate):
             sampled.append(math.ceil((rows + 1) * fps / timing.hz) - 1 if timing.hz >= fps else rows * fps // timing.hz)
     return exact[0] if exact else max(latents) if latents else min(sampled, default=None)
+
+
+def _rows(data: Any, what: str) -> np.ndarray:
+    """An array, or a list of its rows. numpy itself cannot stack tensors that are bfloat16 or on a GPU."""
+    if isinstance(data, list | tuple) and data and all(hasattr(row, "detach") for row in data):
+        return _joined(what, [as_array(row[None], what) for row in data])
+    return as_array(data, what)
+
+
+def _segments(what: str, timing: Segments, data: Sequence[Any]) -> np.ndarray:
+    """Each is checked, since the right total of the wrong pieces would put windows out of step."""
+    segments = [as_array(values, what) for values in data]
+    lengths, count = [len(segment) for segment in segments], len(timing.first_frames)
+    if lengths != [timing.rows_per_segment] * count:
+        raise UsageError(
+            f"{what}: {timing} takes {count} segment(s) of {timing.rows_per_segment} rows each, not of "
+            f"{lengths!r:.80}; check the timing (time comes first)"
+        )
+    return _joined(what, segments)
 
 
 def _ragged(what: str, data: Any, offsets: Any) -> dict[str, np.ndarray]:

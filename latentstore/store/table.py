@@ -25,6 +25,7 @@ _SANDBOX = {
     "threads": 1,
     "lock_configuration": True,
 }
+_SYNTAX = "A filter is SQL, with AND, OR and 'text' in single quotes."
 
 
 class ClipTable:
@@ -85,8 +86,8 @@ class ClipTable:
             with duckdb.connect(config=_SANDBOX) as database:  # type: ignore[arg-type]
                 result = database.from_arrow(table).select(duckdb.SQLExpression(where)).to_arrow_table()
         except duckdb.Error as error:
-            cause = str(error).splitlines()[0]
-            raise UsageError(f"where = {where!r} failed: {cause} The columns are {', '.join(self.names)}") from None
+            cause, known = str(error).splitlines()[0], ", ".join(self.names)
+            raise UsageError(f"where = {where!r} failed: {cause} {_SYNTAX} The columns are {known}") from None
         if result.shape != (len(table), 1) or result.schema[0].type != pa.bool_():
             raise UsageError(f"where = {where!r} is not true or false for each clip; write a comparison")
         return result[0].fill_null(False).to_numpy()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
+import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -21,11 +22,14 @@ from latentstore.storage.location import Location
 from latentstore.store.depot import Depot
 from latentstore.store.draft import ClipDraft, check_paths, check_rows
 from latentstore.store.names import check_id, check_stream_name, json_mapping, stream_list
+from latentstore.store.observed import observed
 from latentstore.store.sink import describe
 from latentstore.store.stream import Stream, frames_covered, is_padded, stream_parts
-from latentstore.timeline import MAIN, PerFrame, Ragged, Rate, RateLike, Static, exact_rate, whole_number
+from latentstore.timeline import MAIN, Ragged, RateLike, Static, exact_rate, whole_number
 
 Parts = dict[str, np.ndarray]
+
+log = logging.getLogger("latentstore")
 
 
 class Writer:
@@ -43,11 +47,11 @@ class Writer:
         url: str | os.PathLike[str],
         *,
         storage_options: Mapping[str, Any] | None = None,
-        replace: Iterable[str] = (),
+        replace: str | Iterable[str] | None = None,
     ) -> None:
-        location = Location(url, storage_options)
+        location, replaced = Location(url, storage_options), stream_list(() if replace is None else replace, "replace")
         create_store(location)
-        self._committer = Committer(location, stream_list(replace))
+        self._committer = Committer(location, replaced)
         self._committer.claim()
         self._depot = Depot(self._committer.catalog)
         self._schema = self._committer.catalog.schema
@@ -56,6 +60,7 @@ class Writer:
         self._committed_at = time.monotonic()
         self._lock = threading.RLock()
         self._closed = False
+        weakref.finalize(self, _report_uncommitted, location.url, self._newest, os.getpid())
 
     def __enter__(self) -> Writer:
         return self
@@ -93,7 +98,8 @@ class Writer:
         """Make the clips added so far visible, and return the store's version."""
         with self._lock:
             refused = self._committer.commit(self._waiting)
-            self._waiting, self._newest, self._committed_at = [], {}, time.monotonic()
+            self._waiting, self._committed_at = [], time.monotonic()
+            self._newest.clear()  # In place, as the finalizer holds it.
             self._committer.compact(only_if_due=True)
             self._depot.catalog = self._committer.catalog
             self._schema = self._committer.catalog.schema
@@ -103,12 +109,15 @@ class Writer:
             return self._committer.catalog.version.number
 
     def close(self) -> None:
+        """Commit, and switch readers to each stream in `replace` that every clip now has."""
         if self._closed:
             return
         with self._committer:
             self.commit()
-            self._committer.promote()
+            lacking = self._committer.promote()
         self._closed = True
+        for name in sorted(self._committer.replace & lacking.keys()):
+            log.warning("readers keep the old stream %r until %d more clip(s) get the new one", name, lacking[name])
 
     def _write(
         self,
@@ -137,7 +146,8 @@ class Writer:
             sink = draft.open(name, stream.timing, stream._encoding)
             for part, values in arrays[name].items():
                 sink.append(values, part)
-        facts = _observed(streams, arrays) | {"meta": {**base.meta, **meta} if base else meta}
+        given_rows = {name: (stream.timing, arrays[name][MAIN]) for name, stream in streams.items()}
+        facts = observed(given_rows, rate, base) | {"meta": {**base.meta, **meta} if base else meta}
         if base:
             facts = {key: getattr(base, key) for key in _CARRIED} | facts
         kept = [old for old in (base.streams if base else ()) if _outlives(old, streams, schema)]
@@ -180,6 +190,17 @@ class Writer:
 _CARRIED = ("valid_frames", "height", "width", "loudness_db", "sources")
 
 
+def _report_uncommitted(url: str, waiting: Mapping[str, ClipRecord], pid: int) -> None:
+    # Committing from here is not safe: it may run on any thread, or after the interpreter has stopped its pools.
+    if waiting and pid == os.getpid():
+        log.warning(
+            "%d clip(s), such as %r, were never committed to %s; add them again in a `with Writer(...)` block",
+            len(waiting),
+            next(iter(waiting)),
+            url,
+        )
+
+
 def _outlives(old: StreamRecord, streams: Mapping[str, Stream], schema: Schema) -> bool:
     """Whether an update keeps a stream: one it does not name, or the one that its replacement has yet to displace."""
     if old.name not in streams:
@@ -208,17 +229,3 @@ def _length(
     if not frames:
         raise UsageError("its streams cover no frames; add rows, or pass num_frames= if they are all static")
     return rate, frames
-
-
-def _observed(streams: Mapping[str, Stream], arrays: Mapping[str, Parts]) -> dict[str, Any]:
-    """The picture size and the loudness, from the first stream that looks like frames and like a waveform."""
-    facts: dict[str, Any] = {}
-    for name, stream in reversed(list(streams.items())):
-        values = arrays[name][MAIN]
-        if isinstance(stream.timing, PerFrame) and values.dtype == np.uint8 and values.shape[3:] == (3,):
-            facts |= {"height": values.shape[1], "width": values.shape[2]}
-        if isinstance(stream.timing, Rate) and values.ndim == 1 and values.dtype == np.float32 and len(values):
-            with np.errstate(all="ignore"):
-                power = float(np.mean(np.square(values), dtype=np.float64))
-            facts["loudness_db"] = 10 * math.log10(max(power, 1e-12)) if math.isfinite(power) else None
-    return facts

@@ -56,10 +56,7 @@ def optional_function(value: Any, what: str) -> Any:
 
 
 def name_list(value: str | Iterable[str] | None, what: str) -> tuple[str, ...]:
-    names = stream_list(value) if isinstance(value, Iterable) else [] if value is None else [value]
-    if odd := [name for name in names if not isinstance(name, str)]:
-        raise UsageError(f"{what} holds {odd[0]!r:.60}; pass a list of strings")
-    return tuple(map(str, names))
+    return () if value is None else tuple(stream_list(value, what))
 
 
 def open_stores(given: Stores) -> tuple[list[Store], list[float] | None]:

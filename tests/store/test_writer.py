@@ -1,8 +1,10 @@
+import gc
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -139,3 +141,90 @@ def test_readers_keep_the_old_encoder_until_the_new_one_is_complete(tmp_path):
     assert write("b", 2, "update") == ([2, 2], {"model": 2})
     # What the first encoder once wrote may be gone by now, so it does not count as done.
     assert write("b", 1, "update", replace=["z"]) == ([2, 2], {"model": 2})
+
+
+def test_segments_of_the_wrong_lengths_are_refused_although_their_total_fits(tmp_path):
+    timing = ls.Segments(13, [0, 13], 4)
+    with ls.Writer(tmp_path) as writer:
+        with pytest.raises(ls.UsageError, match=r"2 segment\(s\) of 4 rows each, not of \[3, 5\]"):
+            writer.add("c", {"z": ls.Stream([np.zeros(3), np.ones(5)], timing)}, fps=25)
+        writer.add("c", {"z": ls.Stream([np.zeros(4), np.ones(4)], timing)}, fps=25)
+    assert ls.open(tmp_path)["c"].read(13, 13)["z"].tolist() == [1] * 4
+
+
+def test_a_writer_that_is_dropped_says_what_it_never_committed(tmp_path, caplog):
+    writer = ls.Writer(tmp_path)
+    writer.add("kept", {"x": ROWS}, fps=25)
+    writer.commit()
+    writer.add("lost", {"x": ROWS}, fps=25)
+    del writer
+    write_rows(tmp_path / "closed", ["a"], 1)
+    gc.collect()
+    [message] = [message for message in caplog.messages if str(tmp_path) in message]
+    assert message.startswith("1 clip(s), such as 'lost', were never committed")
+
+
+def test_closing_says_that_a_replacement_is_not_served_yet(tmp_path, caplog):
+    write_rows(tmp_path, ["a", "b"], 1)
+    with ls.Writer(tmp_path, replace="x") as writer:
+        writer.add("a", {"x": ls.Stream(np.ones(4), provenance={"model": "new"})}, mode="update")
+    assert "readers keep the old stream 'x' until 1 more clip(s) get the new one" in caplog.messages
+
+
+def test_size_and_loudness_follow_their_own_streams_through_updates(tmp_path):
+    def facts_after(streams, mode):
+        with ls.Writer(tmp_path) as writer:
+            writer.add("c", streams, fps=25, mode=mode)
+        return ls.open(tmp_path).table(columns=["height", "loudness_db"]).iloc[0].tolist()
+
+    def clip(frames, audio, side, level):
+        wave = ls.Stream(np.full(3200, level, np.float32), ls.Rate(16_000))
+        return {frames: np.zeros((5, side, side, 3), np.uint8), audio: wave}
+
+    pitch = {"pitch": ls.Stream(np.full(20, 200, np.float32), ls.Rate(100))}
+    assert facts_after(pitch | clip("frames", "audio", 8, 0.1), "create") == pytest.approx([8, -20])
+    assert facts_after(clip("a_thumbnail", "a_noise", 2, 1), "update") == pytest.approx([8, -20])
+    assert facts_after(clip("frames", "audio", 4, 0.01), "update") == pytest.approx([4, -40])
+
+
+@pytest.mark.parametrize("wave", [np.full(800, 0.1), np.full(800, 3277, np.int16), np.full((800, 2), 0.1, np.float16)])
+def test_waveforms_as_sound_libraries_give_them_have_a_loudness(tmp_path, wave):
+    with ls.Writer(tmp_path) as writer:
+        writer.add("rate", {"audio": ls.Stream(wave, ls.Rate(4000))}, fps=25)
+        writer.add("bare", {"audio": wave}, fps=4000)
+    assert ls.open(tmp_path).table()["loudness_db"].tolist() == pytest.approx([-20, -20], abs=0.01)
+
+
+def test_values_from_numpy_pandas_and_torch_are_taken_as_they_come(tmp_path):
+    heads = [torch.full((2,), n, dtype=torch.bfloat16) for n in (10, 11, 12)]
+    streams = {
+        "frames": ls.Stream(np.zeros((9, 16, 16, 3), np.uint8), codec="h264", crf=np.int64(20)),
+        "z": ls.Stream(torch.zeros(3, 2, dtype=torch.bfloat16), ls.Causal(4), heads=heads, chunk_rows=np.int64(2)),
+    }
+    row = pd.Series({"score": pd.NA, "seen": pd.NaT, "n": np.int64(3)})
+    with ls.Writer(tmp_path, replace=None) as writer:
+        writer.add("c", streams, fps=25, meta=row)
+        writer.add("c", {}, meta={"made": np.datetime64("2024-05-06T07:08:09", "ns")}, mode="update")
+    clip = ls.open(tmp_path)["c"]
+    assert clip.meta == {"score": None, "seen": None, "n": 3, "made": "2024-05-06T07:08:09"}
+    assert clip.read(4, 5)["z"].astype(float).tolist() == [[11, 11], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda store: store["c"].read(0, 1, 3), "streams holds 3"),
+        (lambda store: store["c"].starts(1, [["x"]]), r"streams holds \['x'\]"),
+        (lambda store: store["c"].read(-2), "start -2 .* lies outside"),
+        (lambda store: store.table(columns=3), "columns holds 3"),
+        (lambda store: store.table('id = "c"'), "single quotes"),
+        (lambda store: store.stats(["x"]), "has no stream"),
+        (lambda store: ls.Segments(81, 0), "starts = 0 is not a list"),
+        (lambda store: ls.Stream(ROWS, dims=2), "dims = 2 is not a list"),
+        (lambda store: ls.Stream(ROWS, padded=True), "padded= goes with a Static timing"),
+    ],
+)
+def test_wrong_arguments_are_explained(tmp_path, mistake, message):
+    write_rows(tmp_path, ["c"], 1)
+    with pytest.raises(ls.LatentStoreError, match=message):
+        mistake(ls.open(tmp_path))
