@@ -116,6 +116,15 @@ class SpeakerVidDataset(WindowDataset):
         rest = [{k: v for k, v in (s | nans).items() if k != "sync"} for s, nans in zip(samples, scores, strict=True)]
         return super().collate(rest) | ({"sync": [s["sync"] for s in samples]} if "sync" in samples[0] else {})
 
+    def _use(self, stores: Sequence[Store]) -> None:
+        for store in stores:
+            if self._min_rms and "audio" in store.streams and energy.STREAM not in store.streams:
+                raise UsageError(
+                    f"{store.url} does not say where its clips are silent; make it with `latentstore import "
+                    "speakervid`, or pass min_rms=0 to serve silent windows too"
+                )
+        super()._use(stores)
+
     def _options(self) -> Any:
         limits = self._sync_filter and [float(self._sync_filter.min_sync_c), float(self._sync_filter.max_sync_d)]
         return [self._size, self._rate, self._min_rms, repr(limits), self._pair, self._placeholder is None]
@@ -151,6 +160,8 @@ class SpeakerVidDataset(WindowDataset):
         frames = self._resized(sample["frames"], cv2.INTER_LINEAR).permute(0, 3, 1, 2)
         pixels = frames.to(torch.float32, memory_format=torch.contiguous_format)
         masks = sample["masks"].expand(window.length, -1, -1)  # Labels that are one picture give a static mask.
+        if window.kind.specs["masks"].attrs.get("ones") == "keep":  # A recipe's mask files are 0 on the mouth.
+            masks = (masks == 0).to(torch.uint8)
         wave, rate = self._sound(sample["audio"], window)
         sync = json.loads(meta("sync") or "null")
         c, d = sync_scores(sync, meta("conf"), *self._pair) if self._pair else (meta("sync_c"), meta("sync_d"))

@@ -285,3 +285,19 @@ def test_a_built_in_recipe_keeps_the_lip_masks_and_encodes_the_chosen_caption(tm
 def test_wrong_usage_is_refused_before_any_work(files, tmp_path, flags, words):
     assert words in files.run(tmp_path / "store", *flags, status=2).err
     assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize("ones", ["keep", "hide"])
+def test_a_store_made_another_way_gives_ones_on_the_mouth_whatever_its_masks_mean(tmp_path, ones):
+    mouth = np.zeros((3, 4, 4), np.uint8)
+    mouth[:, 2:, 1:3] = 1
+    streams = {
+        "frames": np.zeros((3, 4, 4, 3), np.uint8),
+        "masks": ls.Stream(mouth if ones == "hide" else 1 - mouth, attrs={"ones": ones}),
+        "audio": ls.Stream(np.zeros(1920, np.float32), ls.Rate(16_000)),
+    }
+    with ls.Writer(tmp_path) as writer:
+        writer.add("c", streams, fps=25, meta={"caption": "hello"})
+    with pytest.raises(ls.UsageError, match="pass min_rms=0"):
+        SpeakerVidDataset(tmp_path, num_frames=3)
+    assert SpeakerVidDataset(tmp_path, num_frames=3, min_rms=0)[0]["face_mask"][:, 0].tolist() == mouth.tolist()
