@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 import numpy as np
-from google_crc32c import value as crc32c
+from fastcrc.crc32 import iscsi as crc32c  # Twice as fast as google-crc32c, and it releases the GIL.
 
 from latentstore.errors import CorruptDataError
 from latentstore.format import h264

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from google_crc32c import value as crc32c
 
 from latentstore.errors import CorruptDataError, NotFoundError
 from latentstore.format import paths
+from latentstore.format.chunks import crc32c
 from latentstore.format.log import SegmentRef, raise_if_collected
 from latentstore.format.mapped import mapped
 from latentstore.format.rows import TEXT

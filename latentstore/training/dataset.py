@@ -18,12 +18,12 @@ import torch
 from torch.utils.data import Dataset, get_worker_info
 
 from latentstore.errors import LatentStoreWarning, UsageError
-from latentstore.storage import process
 from latentstore.store.clip import Clip
+from latentstore.store.recycler import common_recycler
 from latentstore.store.store import Store
 from latentstore.timeline import whole_number
 from latentstore.training import options
-from latentstore.training.buffers import Recycler
+from latentstore.training.buffers import recycled
 from latentstore.training.collation import collate
 from latentstore.training.draws import Draws
 from latentstore.training.job import Job, too_many_skips
@@ -34,7 +34,6 @@ from latentstore.training.windows import Kind, Placement, WindowRule, every
 
 log = logging.getLogger("latentstore.training")
 
-_IDLE_BYTES = 128 << 20
 _KINDS_KEPT = 4096
 # The numbers that workers share. Each process counts its skips in a place of its own, as nothing here is atomic.
 _EPOCH, _EPOCHS_SET, _SKIPS, _NUMBERS = 0, 1, 2, 259
@@ -150,7 +149,7 @@ class WindowDataset(Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Several samples, with all their ranges in flight together. A DataLoader calls this for each batch."""
         job = Job(self, self.epoch, [self._checked(index) for index in indices], stacked=False)
-        recycler = process.shared("sample memory", lambda: Recycler(_IDLE_BYTES))
+        recycler = recycled(common_recycler())
         job.start(recycler, recycler)
         samples = job.finish()
         for message in job.skips:

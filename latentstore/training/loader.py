@@ -17,6 +17,7 @@ import torch
 from latentstore.errors import LatentStoreWarning, UsageError
 from latentstore.format.provenance import digest
 from latentstore.storage.sizes import parse_size
+from latentstore.store.recycler import Recycler
 from latentstore.timeline import whole_number
 from latentstore.training import buffers, ranks
 from latentstore.training.dataset import WindowDataset
@@ -100,7 +101,7 @@ class WindowLoader:
         self._stats = Stats()
         self._pass: weakref.ref[Generator[Any, None, None]] | None = None
         self._workers: Workers | None = None
-        self._recycler: buffers.Recycler | None = None
+        self._recycler: buffers.Allocate | None = None
         self._versions = ranks.versions(dataset)
         self._epochs_set = dataset._epochs_set
         # A pass begins at `_origin`. `_asked` is whether the user named its epoch.
@@ -233,7 +234,7 @@ class WindowLoader:
                 self._workers = Workers(work, self.num_workers, self._pin, *self._worker_options)
                 self._versions = ranks.versions(self.dataset)
             return self._workers.run(epoch, taken)
-        recycler = self._recycler = self._recycler or buffers.Recycler(self._budget)
+        recycler = self._recycler = self._recycler or buffers.recycled(Recycler(self._budget))
         return read_ahead(work, epoch, order.steps(epoch, taken), buffers.pinned if self._pin else recycler, recycler)
 
     def _order(self) -> Order:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import dataclasses
+import math
 import os
 import threading
 import time
@@ -20,8 +21,10 @@ from latentstore.training.job import Job
 from latentstore.training.order import Order, Step
 from latentstore.training.stats import Report
 
-# More at once would only make the next batch share the network with later ones.
-_WINDOWS_IN_FLIGHT = 32
+# Enough to hide the link's latency. More would only make the next batch share network and cores with later ones.
+_NEAR_WINDOWS, _WINDOWS_PER_SECOND, _MOST_WINDOWS = 8, 2000, 96
+_BYTES_IN_FLIGHT = 128 << 20
+_POLL_SECONDS = 0.01
 _MIN_BATCHES_IN_FLIGHT = 2
 _BATCHES_AHEAD = 64
 _JOIN_SECONDS = 2.0
@@ -79,7 +82,6 @@ class _Pipeline:
         self._started: collections.deque[_Started | BaseException | None] = collections.deque()
         self._ready: collections.deque[tuple[Delivery, int] | BaseException | None] = collections.deque()
         self._bytes = self._batches = 0
-        self._in_flight = max(_MIN_BATCHES_IN_FLIGHT, _WINDOWS_IN_FLIGHT // work.order.batch_size)
         self._closed, self._pid = False, os.getpid()
         self._traffic = dataclasses.asdict(process.counters())
         self._threads = [
@@ -148,6 +150,9 @@ class _Pipeline:
         nbytes = job.read.nbytes
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._has_room(nbytes))
+            # Nobody tells of a batch that arrives behind a slow one, so this looks for itself.
+            while not self._closed and self._link_is_full():
+                self._changed.wait(_POLL_SECONDS)
             if self._closed:
                 return False
             self._bytes += nbytes
@@ -163,8 +168,16 @@ class _Pipeline:
     def _has_room(self, nbytes: int) -> bool:
         if not self._batches:
             return True
-        fits = self._bytes + nbytes <= self._work.budget
-        return fits and self._batches < _BATCHES_AHEAD and len(self._started) < self._in_flight
+        return self._bytes + nbytes <= self._work.budget and self._batches < _BATCHES_AHEAD
+
+    def _link_is_full(self) -> bool:
+        reading = [each for each in self._started if isinstance(each, _Started) and not each.job.read.done()]
+        if len(reading) < _MIN_BATCHES_IN_FLIGHT:
+            return False
+        known = [store._reader.latency for store in self._work.dataset.stores if store._reader.latency < math.inf]
+        most = min(_MOST_WINDOWS, _NEAR_WINDOWS + int(_WINDOWS_PER_SECOND * max(known, default=0)))
+        windows = (len(reading) + 1) * self._work.order.batch_size
+        return windows > most or sum(each.job.read.fetched_bytes for each in reading) >= _BYTES_IN_FLIGHT
 
     def _finish_all(self) -> None:
         end = None

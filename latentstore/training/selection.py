@@ -13,10 +13,10 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from google_crc32c import value as crc32c
 
 import latentstore
 from latentstore.errors import UsageError
+from latentstore.format.chunks import crc32c
 from latentstore.format.records import parse_spec
 from latentstore.format.segment import GROUP_ROWS
 from latentstore.store.clip import Clip

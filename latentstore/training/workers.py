@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from latentstore.store.recycler import Recycler
 from latentstore.training import buffers
 from latentstore.training.draws import Purpose, mix
 from latentstore.training.prefetch import Delivery, Work, read_ahead
@@ -37,7 +38,7 @@ class _Steps(IterableDataset):
         assert worker is not None, "only workers iterate this"
         epoch, *taken = self.cursor.tolist()
         steps = itertools.islice(self.work.order.steps(epoch, taken), worker.id, None, worker.num_workers)
-        scratch = buffers.Recycler(self.work.budget)
+        scratch = buffers.recycled(Recycler(self.work.budget))
         try:
             yield from read_ahead(self.work, epoch, steps, buffers.shared, scratch, in_worker=True)
         except Exception as error:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import latentstore as ls
+from latentstore.store.recycler import Recycler
 from latentstore.training import buffers
 from latentstore.training.collation import collate
 from tests.training.numbered import checked, flat, global_batches
@@ -75,8 +76,8 @@ def test_windows_are_decoded_into_the_batch_itself(wide, workers):
 
 
 def test_memory_is_recycled_once_dropped_and_never_while_any_view_lives(wide, monkeypatch):
-    blocks, take = [], buffers.Recycler._take
-    monkeypatch.setattr(buffers.Recycler, "_take", lambda self, size: blocks.append(take(self, size)) or blocks[-1])
+    blocks, take = [], Recycler._take
+    monkeypatch.setattr(Recycler, "_take", lambda self, size: blocks.append(take(self, size)) or blocks[-1])
     loader = ls.WindowLoader(ls.WindowDataset(wide, 4), 2, memory_budget=1)
     kept = [(int(b["clip_id"][1]), b["v"][1, 2].numpy()[::2]) for b in loader]
     kept += [(int(b["clip_id"][0]), b["v"][0].detach()) for b in loader]
