@@ -104,9 +104,8 @@ def models(folder: Path, demo: Path, runs: int) -> None:
     print(f"small, 32 clips of 20 s at 512x512: wall {spread(walls)} s, inside model calls {spread(inside)} s")
     print(f"  wall over models {spread([a / b for a, b in zip(walls, inside, strict=True)])}; target at most 1.25")
     alone = models_alone(source.parent / "models.mp4", 32)
-    print(
-        f"  the same calls with nothing else running {alone:.2f} s; wall over that {statistics.median(walls) / alone:.2f}"
-    )
+    ratio = statistics.median(walls) / alone
+    print(f"  the same calls with nothing else running {alone:.2f} s; wall over that {ratio:.2f}")
 
 
 def models_alone(clip: Path, count: int) -> float:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from latentstore.format import rows
 from latentstore.format.log import Version
-from latentstore.format.mapped import mapped
+from latentstore.format.mapped import mapped, release_memory
 from latentstore.format.records import ClipRecord, StreamRecord
 from latentstore.format.schema import Slot
 from latentstore.format.segment import GROUP_ROWS, Columns, Segment
@@ -108,6 +108,8 @@ class Catalog:
         missing = [(s, index, need) for s, index in groups for need in needs if not s.has_group(index, need)]
         # Each thread decodes megabytes into a heap of its own, which the allocator is slow to give back.
         fan_out(lambda job: job[0].group(job[1], job[2]), missing, 8)
+        if any(not segment.small for segment, _, _ in missing):
+            release_memory()  # What the threads held, now that they have ended.
 
     def find_shared(self, slot: Slot, field: str, digest: str) -> StreamRecord | None:
         """A live clip's static stream whose `"content"` or `"inputs"` has this digest."""

@@ -34,8 +34,14 @@ def mapped(folder: Path, key: Any, build: Callable[[], pa.Table]) -> pa.Table:
     if (saved := _load(path)) is None:
         return table
     del table
-    pa.default_memory_pool().release_unused()
+    release_memory()
     return saved
+
+
+def release_memory() -> None:
+    """Give back what building tables left in Arrow's allocator and in malloc's, which would otherwise keep it."""
+    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+        pool.release_unused()
 
 
 def _load(path: Path) -> pa.Table | None:
