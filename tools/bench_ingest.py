@@ -90,10 +90,10 @@ def spread(values: list[float]) -> str:
 
 
 def workers(folder: Path, demo: Path, runs: int) -> None:
-    source = manifest(write_clip(folder / "workers.mp4", demo, 20, 512), 16)
+    source = manifest(write_clip(folder / "workers.mp4", demo, 20, 512), 12)
     pairs = [[ingest(source, "--recipe", "raw", "--workers", n)["wall"] for n in "12"] for _ in range(runs)]
     one, two = (list(column) for column in zip(*pairs, strict=True))
-    print(f"raw, 16 clips of 20 s at 512x512: 1 worker {spread(one)} s, 2 workers {spread(two)} s")
+    print(f"raw, 12 clips of 20 s at 512x512: 1 worker {spread(one)} s, 2 workers {spread(two)} s")
     print(f"  speed-up {spread([a / b for a, b in pairs])}; target at least 1.6")
 
 
