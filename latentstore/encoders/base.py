@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple, Protocol
 
-import ml_dtypes
 import numpy as np
 
+from latentstore.format.dtypes import numpy_dtype
 from latentstore.timeline import Timing
 
 
@@ -78,10 +78,6 @@ class TakesText(_Common, Protocol):
 
 
 Encoder = TakesFrames | TakesAudio | TakesText
-
-
-def numpy_dtype(name: str) -> np.dtype:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
 def as_stored(values: np.ndarray, dtype: str) -> np.ndarray:

@@ -14,10 +14,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from latentstore.encoders.base import Encoder, Run, Wave, as_stored, numpy_dtype
+from latentstore.encoders.base import Encoder, Run, Wave, as_stored
 from latentstore.encoders.runs import PerFrameRun, Window
 from latentstore.encoders.runtime import model_time, resolve_device
 from latentstore.errors import LatentStoreError, ModelError, UsageError
+from latentstore.format.dtypes import numpy_dtype
 from latentstore.timeline import PerFrame, Timing, whole_number
 
 

@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from latentstore.encoders.base import as_stored, numpy_dtype
+from latentstore.encoders.base import as_stored
 from latentstore.encoders.checkpoints import TEXT, Checkpoint, locate
 from latentstore.encoders.runtime import Model, load_pretrained, quiet, shared_model, unloadable
 from latentstore.encoders.settings import TextSettings
 from latentstore.errors import ModelError
+from latentstore.format.dtypes import numpy_dtype
 
 _CLASSES = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel"}
 

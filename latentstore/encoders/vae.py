@@ -11,12 +11,13 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from latentstore.encoders import dct
-from latentstore.encoders.base import Run, as_stored, numpy_dtype
+from latentstore.encoders.base import Run, as_stored
 from latentstore.encoders.checkpoints import VAE, Checkpoint, locate
 from latentstore.encoders.families import FAMILIES, Geometry, recognise
 from latentstore.encoders.runs import ContinuousRun, Frame, PerFrameRun, SegmentsRun, Window, split_frames
 from latentstore.encoders.settings import VaeSettings
 from latentstore.errors import MediaError, UsageError
+from latentstore.format.dtypes import numpy_dtype
 from latentstore.timeline import Causal, Segments
 
 # By default one model call takes as many windows as fit these: eight lone frames of 512x512, or one segment of them.

@@ -11,11 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from latentstore.encoders.base import Wave, as_stored, numpy_dtype
+from latentstore.encoders.base import Wave, as_stored
 from latentstore.encoders.checkpoints import WAV2VEC, Checkpoint, locate
 from latentstore.encoders.runtime import Model, load_pretrained, shared_model
 from latentstore.encoders.settings import Wav2VecSettings
 from latentstore.errors import MediaError, ModelError
+from latentstore.format.dtypes import numpy_dtype
 from latentstore.timeline import PerFrame, Timing
 
 _BLOCK_SAMPLES = 2**20

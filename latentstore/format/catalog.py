@@ -24,6 +24,7 @@ from latentstore.storage.machine import machine_cache_dir
 
 _IDENTITY = {name: rows.CLIP_COLUMNS[name] for name in ("id", "generation", "deleted")}
 _TIMING = {name: rows.CLIP_COLUMNS[name] for name in ("id", "fps", "num_frames")}
+_PRELOAD_THREADS = 3
 _SHARED_TRIES = 8  # Superseded rows to pass over in a segment. Giving up only stores the stream once more.
 
 
@@ -107,7 +108,7 @@ class Catalog:
         groups = {(self.segments[row.segment], row.row // GROUP_ROWS) for row in clips}
         missing = [(s, index, need) for s, index in groups for need in needs if not s.has_group(index, need)]
         # Each thread decodes megabytes into a heap of its own, which the allocator is slow to give back.
-        fan_out(lambda job: job[0].group(job[1], job[2]), missing, 8)
+        fan_out(lambda job: job[0].group(job[1], job[2]), missing, _PRELOAD_THREADS)
         if any(not segment.small for segment, _, _ in missing):
             release_memory()  # What the threads held, now that they have ended.
 

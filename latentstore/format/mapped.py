@@ -39,7 +39,7 @@ def mapped(folder: Path, key: Any, build: Callable[[], pa.Table]) -> pa.Table:
 
 
 def release_memory() -> None:
-    """Give back what building tables left in Arrow's allocator and in malloc's, which would otherwise keep it."""
+    """Give freed memory back to the system. Arrow's allocator and malloc would otherwise keep it."""
     for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
         pool.release_unused()
 

@@ -35,7 +35,9 @@ def write_segment(location: Location, table: pa.Table) -> SegmentRef:
     """`table` must be sorted by id."""
     sink = pa.BufferOutputStream()
     options = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True, "store_schema": False}
-    with pq.ParquetWriter(sink, table.schema, **options) as writer:
+    # These differ in every row, so a dictionary would only be one more copy for a reader to hold.
+    repetitive = [name for name in table.column_names if not name.startswith(("chunks:", "placement:", "moments:"))]
+    with pq.ParquetWriter(sink, table.schema, use_dictionary=repetitive, **options) as writer:
         writer.write_table(table, row_group_size=GROUP_ROWS)
         first_ids = [table["id"][row].as_py() for row in range(0, len(table), GROUP_ROWS)]
         writer.add_key_value_metadata({_FIRST_IDS: json.dumps(first_ids)})
