@@ -28,6 +28,7 @@ from tools.benchmark.figures import Results
 from tools.benchmark.link import Shape, shaped_link
 from tools.benchmark.loads import LOADS, TINY, Sizes
 from tools.benchmark.readers import READERS
+from tools.benchmark.readers.ours import OurArrays
 from tools.benchmark.report import markdown
 from tools.benchmark.schedule import Effort, Schedule, say
 from tools.benchmark.startup import startup_seconds
@@ -59,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=_positive(float), default=2.5, help="of a run on the S3-like link (2.5); a third elsewhere")
     add("--windows", type=_positive(int), default=300, help="to read one at a time on the S3-like link; default: 300")
     add("--rewrite", type=_some_of(READERS), default=[], metavar="A,B", help="write these readers' data again")
+    add("--chunk-frames", type=_positive(int), metavar="N", help="with --rewrite latentstore: frames in an H.264 chunk")
     add("--resweep", action="store_true", help="look for the peers' best settings again")
     add("--prepare", action="store_true", help="only write the data")
     add(
@@ -92,6 +94,7 @@ def _positive(kind: type) -> Callable[[str], float]:
 
 def _run(args: argparse.Namespace) -> Results:
     isolate(args.work)
+    OurArrays.chunk_frames = args.chunk_frames
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped then too.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # The proxy holds four files for each connection.

@@ -22,6 +22,8 @@ _BF16 = np.dtype(ml_dtypes.bfloat16)
 class OurArrays(Reader):
     """The store, which other Zarr readers use too."""
 
+    chunk_frames: ClassVar[int | None] = None  # of H.264, when the store is written
+
     @classmethod
     def folder(cls, load: Load, compressed: bool) -> str:
         return f"latentstore-{'pixels' if load.pixels else 'latents'}-{'compressed' if compressed else 'raw'}"
@@ -111,5 +113,5 @@ def _stream(source: Source, clip: int, name: str, compressed: bool) -> ls.Stream
         padded = np.pad(values, ((0, source.sizes.text[0] - len(values)), (0, 0)))
         return ls.Stream(padded.view(_BF16), ls.Static(), **options)
     if name == "frames" and compressed:
-        return ls.Stream(values, codec="h264")
+        return ls.Stream(values, codec="h264", chunk_rows=OurArrays.chunk_frames)
     return ls.Stream(values, ls.Rate(RATE) if name == "audio" else None, **options)
