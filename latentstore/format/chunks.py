@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from fastcrc.crc32 import iscsi as crc32c  # Twice as fast as google-crc32c, and it releases the GIL.
+from fastcrc import crc32
 
 from latentstore.errors import CorruptDataError
 from latentstore.format import h264
 from latentstore.format.dtypes import FLOATS, byte_view, numpy_dtype
 from latentstore.format.records import StreamSpec
 
+# Twice as fast as google-crc32c, and it releases the GIL. It takes arrays too, which its annotations do not say.
+crc32c: Callable[[Any], int] = crc32.iscsi
 CHECKSUM_BYTES = 4
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 
