@@ -25,10 +25,16 @@ def test_malformed_options_are_refused_without_being_repeated(pairs):
 
 
 def test_our_options_are_checked_and_kept_from_fsspec():
-    assert split_options({"deadline_seconds": "5", "hedge": "no", "anon": True}) == (
+    assert split_options({"deadline_seconds": "5", "hedge": "no", "anon": True}, "s3") == (
         Tuning(deadline_seconds=5, hedge=False),
         {"anon": True},
     )
     for name, value in [("stall_seconds", 0), ("deadline_seconds", "soon"), ("direct", "perhaps")]:
         with pytest.raises(UsageError, match=name):
-            split_options({name: value})
+            split_options({name: value}, "s3")
+
+
+def test_options_meant_for_one_protocol_do_not_reach_another():
+    options = {"token": "for-s3", "hedge": False, "only_for": "s3"}
+    assert split_options(options, "s3") == (Tuning(hedge=False), {"token": "for-s3"})
+    assert split_options(options, "hf") == (Tuning(hedge=False), {})
