@@ -13,7 +13,6 @@ import numpy as np
 from latentstore import media
 from latentstore.encoders.base import Rows, Run
 from latentstore.errors import MediaError, ModelError
-from latentstore.format.mapped import release_memory
 from latentstore.ingest.build import Build, StopRun, WritingBuild
 from latentstore.ingest.recipe import FramesStream, LabelsStream, MasksStream, Recipe, VaeStream, WaveformStream
 from latentstore.ingest.recipe_maker import RecipeMaker
@@ -155,8 +154,6 @@ def _write_sound(maker: RecipeMaker, build: WritingBuild, sound: _Sound, names: 
             continue
         for block in blocks:
             sink.append(np.ascontiguousarray(block))
-            if name in maker.encoders:
-                release_memory()  # Or each span of a long clip leaves the heap a little larger.
 
 
 class _PicturePass:
