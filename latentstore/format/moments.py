@@ -58,7 +58,6 @@ class Accumulator:
         self._sums = np.zeros((3, self._channels))
         self._low = np.full(self._channels, np.inf)
         self._high = np.full(self._channels, -np.inf)
-        self.not_finite = 0
 
     def add(self, rows: np.ndarray) -> None:
         table = rows.reshape(-1, self._columns)
@@ -77,7 +76,6 @@ class Accumulator:
             low, high = block.min(0), block.max(0)
             if not (np.isfinite(low).all() and np.isfinite(high).all()):
                 finite = np.isfinite(block)
-                self.not_finite += int(finite.size - finite.sum())
                 low, high = block.min(0, where=finite, initial=np.inf), block.max(0, where=finite, initial=-np.inf)
                 count, block = finite.sum(0), np.where(finite, block, 0)
             total, squares = block.sum(0), np.einsum("ij,ij->j", block, block)
