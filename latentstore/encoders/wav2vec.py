@@ -113,20 +113,17 @@ class Wav2VecEncoder:
     def _embed(self, samples: np.ndarray, span: _Span) -> np.ndarray:
         model = self._model()
         import torch
-        from torch.nn.functional import interpolate, pad
+        from torch.nn.functional import interpolate
 
-        def one_step_per_frame(_module: Any, _inputs: Any, features: torch.Tensor) -> torch.Tensor:
-            return interpolate(features, size=span.stop - span.first, mode="linear", align_corners=True)
+        from latentstore.encoders.wav2vec_cnn import features, reach
 
-        with (
-            model.call("lower the stream's span_seconds, or use fewer --workers") as module,
-            module.feature_extractor.register_forward_hook(one_step_per_frame),
-        ):
-            field = 1  # The fewest samples that give the CNN one step.
-            for kernel, stride in zip(module.config.conv_kernel[::-1], module.config.conv_stride[::-1], strict=True):
-                field = (field - 1) * stride + kernel
-            sound = pad(torch.from_numpy(samples).to(model.device), (0, max(0, field - len(samples))))
-            output = module(sound[None], output_hidden_states=True, return_dict=True)
+        with model.call("lower the stream's span_seconds, or use fewer --workers") as module:
+            sound = torch.from_numpy(samples).to(model.device)
+            steps = interpolate(features(module, sound), size=span.stop - span.first, mode="linear", align_corners=True)
+            # The stock model does the rest. Its own CNN gets one step of silence, and the hook puts ours in its place.
+            with module.feature_extractor.register_forward_hook(lambda *_: steps):
+                silence = sound.new_zeros(1, reach(module.config)[0])
+                output = module(silence, output_hidden_states=True, return_dict=True)
             # Releases of transformers differ on whether the last hidden state has had the large models' final norm.
             states = (output.last_hidden_state, *output.hidden_states[:-1], output.last_hidden_state)
             kept = slice(span.keep_first - span.first, span.keep_stop - span.first)

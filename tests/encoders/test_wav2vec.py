@@ -8,6 +8,7 @@ import torch
 from transformers import Wav2Vec2FeatureExtractor, Wav2Vec2Model
 
 from latentstore.encoders.registry import make_encoder
+from latentstore.encoders.wav2vec_cnn import features
 from latentstore.errors import MediaError, UsageError
 from tests.support.models import save_wav2vec
 
@@ -80,6 +81,20 @@ def test_the_large_models_layout_matches_too(tmp_path):
     folder = save_wav2vec(tmp_path, do_stable_layer_norm=True, feat_extract_norm="layer")
     expected = layer_by_layer(Wav2Vec2Model.from_pretrained(folder).eval(), normalised(sound(6400), 6400), 10)
     np.testing.assert_allclose(embed(folder, sound(6400), 10), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [{}, {"conv_bias": True}, {"feat_extract_norm": "layer"}])
+@pytest.mark.parametrize("samples", [400, 32_079, 32_080, 32_400, 100_001])
+def test_the_cnn_gives_the_same_in_pieces_as_in_one_pass(tmp_path, layout, samples):
+    model = Wav2Vec2Model.from_pretrained(save_wav2vec(tmp_path, **layout)).eval()
+    wave = torch.from_numpy(sound(samples) * np.linspace(0, 9, samples, dtype=np.float32))
+    with torch.no_grad():
+        for norm in model.feature_extractor.conv_layers[0].layer_norm.parameters():
+            norm.uniform_(0.5, 2, generator=torch.Generator().manual_seed(0))
+        whole, lengths = model.feature_extractor(wave[None]), []
+        model.feature_extractor.conv_layers[0].conv.register_forward_pre_hook(lambda _, x: lengths.append(x[0].numel()))
+        torch.testing.assert_close(features(model, wave), whole, rtol=0, atol=1e-4 * float(whole.abs().max()))
+    assert max(lengths) < 33_000
 
 
 def test_long_sound_goes_in_spans_normalised_as_a_whole(wav2vec_folder, small):
