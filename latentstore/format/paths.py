@@ -14,6 +14,9 @@ LOG = f"{CATALOG}/log"
 SEGMENTS = f"{CATALOG}/segments"
 LEASES = f"{CATALOG}/writers"
 
+# The lossy frame codecs. They take uint8 RGB `[T, H, W, 3]`, and their arrays lie under `VIDEO`.
+LOSSY_CODECS = ("h264", "jpeg")
+
 
 def clip_group(clip_id: str, write_id: str) -> str:
     """The slug is only a hint for people: the write id alone makes the name unique, whatever the clip's id."""
@@ -26,9 +29,9 @@ def shared_group(content: str, write_id: str) -> str:
 
 
 def array_name(stream: str, part: str, codec: str) -> str:
-    """An array's path inside its group. Ours is the only codec that stock xarray lacks, so it lies one level down."""
+    """An array's path inside its group. Stock xarray lacks only our frame codecs, so they lie one level down."""
     name = f"{stream}_{part}" if part else stream
-    return f"{VIDEO}/{name}" if codec == "h264" else name
+    return f"{VIDEO}/{name}" if codec in LOSSY_CODECS else name
 
 
 def shard_key(array: str, shard: int, ndim: int) -> str:

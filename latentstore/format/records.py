@@ -19,7 +19,7 @@ from latentstore.format.moments import Figures
 from latentstore.format.provenance import compact_json
 from latentstore.timeline import OFFSETS, Ragged, Static, Timing, timing_from_json
 
-CODECS = ("raw", "blosc", "h264")
+CODECS = ("raw", "blosc", *paths.LOSSY_CODECS)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ class StreamSpec:
     @property
     def static(self) -> bool:
         return isinstance(self.timing, Static)
+
+    @property
+    def lossy(self) -> bool:
+        """Whether the rows are frames in a lossy codec, which cost far more to decode than to fetch."""
+        return self.codec in paths.LOSSY_CODECS
 
     @functools.cached_property
     def row_bytes(self) -> int:
