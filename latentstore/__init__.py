@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from latentstore.errors import (
     ConflictError,
@@ -19,6 +18,7 @@ from latentstore.errors import (
     VersionCollectedError,
     WindowError,
 )
+from latentstore.lazy import lazy_exports
 from latentstore.timeline import Causal, PerFrame, Ragged, Rate, Segments, Static
 
 if TYPE_CHECKING:
@@ -68,14 +68,4 @@ _LAZY = {
     "WindowDataset": "training.dataset",
     "WindowLoader": "training.loader",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'latentstore' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"latentstore.{_LAZY[name]}"), name)
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_exports(globals(), _LAZY)

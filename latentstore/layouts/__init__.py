@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from latentstore.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from latentstore.layouts.cosmos.dataset import CosmosTransferDataset
@@ -31,14 +32,4 @@ _LAZY = {
     "TurnCollator": "turns.collator",
     "TurnDataset": "turns.dataset",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'latentstore.layouts' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_exports(globals(), _LAZY)
