@@ -38,12 +38,25 @@ def open(
     """
     location, cache, folder = Location(url, storage_options), None, None
     if cache_dir is not None:
-        root = Path(cache_dir).expanduser().absolute()
+        root = _cache_root(cache_dir)
         cache = ChunkCache(root / "chunks", DEFAULT_CACHE_SIZE if cache_size is None else cache_size)
         folder = root / "catalog"
     elif cache_size is not None:
         raise UsageError("cache_size has no effect without cache_dir; pass the folder to cache in")
     return Store(Catalog(location, find_version(location, version), folder), cache)
+
+
+def _cache_root(cache_dir: object) -> Path:
+    text = os.fspath(cache_dir) if isinstance(cache_dir, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise UsageError(f"cache_dir = {cache_dir!r:.80} is not a path; pass a folder on a local disk, or None")
+    # Before `Path` drops one of the two slashes, after which a URL would pass for a relative folder.
+    if "://" in text:
+        raise UsageError("cache_dir is a URL; give a folder on a local disk")
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise UsageError(f"cache_dir = {text!r:.80} names an unknown home folder; give the full path") from None
 
 
 class Store:
