@@ -66,7 +66,8 @@ def _json_value(value: Any, what: str, depth: int) -> Any:
         raise UsageError(f"{what:.80} is nested more than {MAX_DEPTH} deep; flatten it")
     if (pandas := sys.modules.get("pandas")) and (value is pandas.NA or value is pandas.NaT):
         return None
-    if isinstance(value, np.datetime64):  # `tolist` would turn nanoseconds into a bare integer.
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind == "M":
+        # `tolist` would turn nanoseconds into a bare integer.
         value = value.astype("datetime64[us]")
     if isinstance(value, np.generic | np.ndarray) or hasattr(value, "tolist"):
         value = value.tolist()
