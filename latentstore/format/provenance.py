@@ -44,10 +44,12 @@ def encoder_id(provenance: Mapping[str, Any]) -> str:
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
     """Where two provenances differ, as `settings.crf: 12 -> 18`."""
     found = []
-    for key in sorted({*old, *new} - set(_DESCRIPTIONS)):
+    for key in sorted({*old, *new} - set(() if prefix else _DESCRIPTIONS)):
         before, after = old.get(key), new.get(key)
         if isinstance(before, Mapping) and isinstance(after, Mapping):
             found += differences(before, after, f"{prefix}{key}.")
-        elif before != after:
+        elif digest(before) != digest(after):  # As `encoder_id` sees them: 25 is not 25.0.
             found.append(f"{prefix}{key}: {before!r} -> {after!r}")
+        elif (key in old) != (key in new):
+            found.append(f"{prefix}{key}: {'None -> unset' if key in old else 'unset -> None'}")
     return found
