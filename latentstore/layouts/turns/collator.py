@@ -42,6 +42,8 @@ class TurnCollator:
         one_of(self.frontend.config.pad_side, "the frontend's pad_side", "left", "right")
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if not len(samples):
+            raise UsageError("a batch needs at least one sample, and this one has none; skip empty batches")
         ready = ["log_mel" in sample for sample in samples]
         if any(ready) != all(ready):
             raise UsageError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from latentstore.layouts.turns.collator import MAX_SECONDS, TurnCollator, checke
 from latentstore.layouts.turns.labels import AUDIO, FEATURES, NUMBERS, OTHERS
 from latentstore.layouts.views import general_keys, general_options, meta_value, meta_values
 from latentstore.store.store import Store
-from latentstore.timeline import whole_number
+from latentstore.timeline import Rate, whole_number
 from latentstore.training import options
 from latentstore.training.dataset import Window, WindowDataset
 from latentstore.training.draws import mix, permuted
@@ -76,7 +77,8 @@ class TurnDataset(WindowDataset):
     def _length_of(self, kind: Kind) -> int:
         if AUDIO not in kind.specs:
             return kind.num_frames
-        return min(kind.num_frames, tail_samples(self.max_seconds, int(kind.fps)))
+        rate = _sample_rate(kind)
+        return min(kind.num_frames, math.ceil(tail_samples(self.max_seconds, rate) * kind.fps / rate))
 
     def _kind_starts(self, kind: Kind, length: int, starts: Sequence[int]) -> Sequence[int]:
         return starts[-1:] if kind.specs else ()
@@ -86,8 +88,16 @@ class TurnDataset(WindowDataset):
 
     def _finish(self, sample: dict[str, Any], window: Window) -> dict[str, Any]:
         if AUDIO in sample:
-            sound = {"waveform": sample[AUDIO], "sample_rate": int(window.clip.fps), "max_seconds": self.max_seconds}
+            rate = _sample_rate(window.kind)
+            wave = sample[AUDIO][-tail_samples(self.max_seconds, rate) :]
+            sound = {"waveform": wave, "sample_rate": rate, "max_seconds": self.max_seconds}
         else:
             sound = {"log_mel": sample[FEATURES].T.float()}
         labels = {name: meta_value(self.stores[window.source], name, window.position) for name in (*NUMBERS, *OTHERS)}
         return sound | labels | general_keys(sample)
+
+
+def _sample_rate(kind: Kind) -> int:
+    """An imported clip ticks at its sample rate, but one from `ingest` or a `Writer` may tick at a video's."""
+    timing = kind.specs[AUDIO].timing
+    return int(timing.hz if isinstance(timing, Rate) else kind.fps)

@@ -145,3 +145,17 @@ def test_only_the_tail_is_fetched(tmp_path, s3):
 def test_wrong_options_fail_at_construction(store, options, message):
     with pytest.raises(ls.UsageError, match=message):
         TurnDataset(store, **options)
+
+
+def test_an_empty_batch_is_called_empty():
+    with pytest.raises(ls.UsageError, match="at least one sample"):
+        TurnCollator()([])
+
+
+def test_sound_beside_a_video_keeps_its_own_rate(tmp_path):
+    wave = RNG.uniform(-1, 1, 32_000).astype(np.float32)
+    with ls.Writer(tmp_path) as writer:
+        writer.add("c", {"audio": ls.Stream(wave, ls.Rate(16_000))}, fps=25, meta={"endpoint": 1.0})
+    sample = TurnDataset(tmp_path, max_seconds=0.5)[0]
+    assert sample["sample_rate"] == 16_000
+    np.testing.assert_array_equal(sample["waveform"], wave[-8000:])
