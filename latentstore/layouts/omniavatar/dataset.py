@@ -14,7 +14,7 @@ from latentstore.layouts.omniavatar import files
 from latentstore.layouts.tensor_files import as_tensor
 from latentstore.layouts.views import general_keys, general_options, meta_value
 from latentstore.store.store import Store
-from latentstore.timeline import Causal, Segments, valid_starts
+from latentstore.timeline import Causal, Rate, Segments, valid_starts
 from latentstore.training.dataset import Window, WindowDataset
 from latentstore.training.options import Stores
 from latentstore.training.reading import Read
@@ -73,6 +73,11 @@ class OmniAvatarDataset(WindowDataset):
         return self._random_windows
 
     def _kind_starts(self, kind: Kind, length: int, starts: Sequence[int]) -> Sequence[int]:
+        if "audio" in kind.specs and (rate := kind.specs["audio"].timing) != Rate(files.AUDIO_RATE):
+            raise UsageError(
+                f"audio_waveform is at {files.AUDIO_RATE} Hz, but the stream 'audio' is stored as {rate}; "
+                "store it at that rate, or leave out load_audio_waveform"
+            )
         if self._random_windows:
             return starts
         timing = kind.specs["latents"].timing
