@@ -81,6 +81,8 @@ class SpeakerVidDataset(WindowDataset):
     ) -> None:
         self._size = None if size is None else tuple(whole_number(side, "size", 1) for side in _two(size, "size"))
         self._black, self._white = map(float, _two(pixel_range, "pixel_range"))
+        if not 0 < abs(self._white - self._black) < math.inf:
+            raise UsageError(f"pixel_range = {pixel_range!r} is not a range; pass two finite numbers, such as (0, 1)")
         self._rate = None if audio_sample_rate is None else whole_number(audio_sample_rate, "audio_sample_rate", 1)
         if (level := number(min_rms)) is None or level < 0:
             raise UsageError(f"min_rms = {min_rms!r} is not a level; pass a number from 0 up")

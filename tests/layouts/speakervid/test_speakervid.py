@@ -301,3 +301,9 @@ def test_a_store_made_another_way_gives_ones_on_the_mouth_whatever_its_masks_mea
     with pytest.raises(ls.UsageError, match="pass min_rms=0"):
         SpeakerVidDataset(tmp_path, num_frames=3)
     assert SpeakerVidDataset(tmp_path, num_frames=3, min_rms=0)[0]["face_mask"][:, 0].tolist() == mouth.tolist()
+
+
+@pytest.mark.parametrize("pixel_range", [(1, 1), (0, float("inf")), (float("nan"), 1)])
+def test_a_pixel_range_that_would_ruin_every_frame_is_refused(tmp_path, pixel_range):
+    with pytest.raises(ls.UsageError, match="pixel_range"):
+        SpeakerVidDataset(tmp_path, pixel_range=pixel_range)
