@@ -14,7 +14,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from latentstore.errors import UsageError
-from latentstore.explore.roles import role_of
+from latentstore.explore.roles import frame_shape, role_of
 from latentstore.explore.rows import read_rows, row_seconds, segment_starts
 from latentstore.format.records import StreamRecord
 from latentstore.store.clip import Clip
@@ -75,7 +75,7 @@ def build_dataset(clip: Clip) -> xr.Dataset:
             name = axes.name((record.name, part), f"{record.name}_{part}") if part else record.name
             dims = inner if spec.static else (_time_dim(clip, record, part, name, axes, coords), *inner)
             lazy = indexing.LazilyIndexedArray(LazyRows(clip, record, part))
-            variables[record.name][name] = xr.Variable(dims, lazy, _stream_attrs(record))
+            variables[record.name][name] = xr.Variable(dims, lazy, _stream_attrs(clip, record))
             if not spec.static:
                 chunks[dims[0]] = math.lcm(chunks.get(dims[0], 1), _dask_rows(record, part))
         if spec.padded:
@@ -90,13 +90,13 @@ def build_dataset(clip: Clip) -> xr.Dataset:
 
 
 def _is_frames(record: StreamRecord) -> bool:
-    return role_of(record.name, record.spec, record.provenance) == "frames"
+    return role_of(record) == "frames"
 
 
 def _inner_dims(record: StreamRecord, axes: _Axes) -> tuple[str, ...]:
     """Names for the axes other than time."""
     spec = record.spec
-    dims, shape = (spec.dims, (spec.static_rows, *spec.row_shape)) if spec.static else (spec.dims[1:], spec.row_shape)
+    dims, shape = spec.dims if spec.static else spec.dims[1:], frame_shape(record)
     sizes = dict(zip(dims, shape, strict=True))
     return tuple(
         axes.name((dim, sizes.get("y"), sizes.get("x")), dim if _is_frames(record) else f"{record.name}_{dim}")
@@ -129,11 +129,10 @@ def _dask_rows(record: StreamRecord, part: str) -> int:
     return record.arrays[part].chunk_rows * (16 if isinstance(record.spec.timing, Rate) else 1)
 
 
-def _stream_attrs(record: StreamRecord) -> dict[str, Any]:
+def _stream_attrs(clip: Clip, record: StreamRecord) -> dict[str, Any]:
     spec = record.spec
     own = {"timing": repr(spec.timing), "stored_dtype": spec.dtype, "codec": spec.codec}
-    provenance = {**record.provenance, **({"inputs": record.inputs} if record.inputs else {})}
-    return _flat(spec.attrs, "") | own | _flat(provenance, "provenance.")
+    return _flat(spec.attrs, "") | own | _flat(clip.streams[record.name].provenance, "provenance.")
 
 
 def _flat(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:

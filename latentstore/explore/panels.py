@@ -34,38 +34,29 @@ class Panel:
 
 
 def has_pictures(record: StreamRecord) -> bool:
-    role = _role(record)
+    role = role_of(record)
     return role in ("frames", "mask", "labels", "map") or (role == "latents" and len(record.spec.row_shape) == 3)
 
 
 def make_panels(window: Window, records: Sequence[StreamRecord], vaes: Mapping[str, VaeEncoder]) -> list[Panel]:
     """Video first and latents last. Masks lie over the first video, or stand alone if there is none."""
-    by_role = {role: [r for r in records if _role(r) == role] for role in ("frames", "mask", "labels", "map")}
-    masks = sorted(by_role["mask"], key=lambda record: -np.prod(_plane_size(record)))
+    by_role = {role: [r for r in records if role_of(r) == role] for role in ("frames", "mask", "labels", "map")}
+    masks = sorted(by_role["mask"], key=lambda record: -np.prod(plane_shape(record)))
     over = masks[: len(colours.MASK_COLOURS)] if by_role["frames"] else []
     panels = [_video(window, record, () if at else over) for at, record in enumerate(by_role["frames"])]
     panels += [_plane(window, record) for record in (*masks[len(over) :], *by_role["labels"], *by_role["map"])]
     palettes: dict[object, colours.Palette] = {}
     for record in records:
-        if _role(record) == "latents" and has_pictures(record):
+        if role_of(record) == "latents" and has_pictures(record):
             vae, latents = vaes.get(record.name), Latents(window, record)
             panels.append(_decoded(latents, vae) if vae else _components(latents, palettes))
     return panels
 
 
-def _role(record: StreamRecord) -> str:
-    return role_of(record.name, record.spec, record.provenance)
-
-
-def _plane_size(record: StreamRecord) -> tuple[int, ...]:
-    spec = record.spec
-    return plane_shape((spec.static_rows or 0, *spec.row_shape) if spec.static else spec.row_shape)
-
-
 def _planes(window: Window, record: StreamRecord, frames: Numbers) -> np.ndarray:
     """`[n, H, W]`; a static plane is repeated."""
     rows = range(record.spec.static_rows or 0) if record.spec.static else frames
-    size = _plane_size(record)
+    size = plane_shape(record)
     return np.broadcast_to(window.read(record, rows).reshape(-1, *size), (len(frames), *size))
 
 
@@ -87,7 +78,7 @@ def _video(window: Window, record: StreamRecord, masks: Sequence[StreamRecord]) 
 
 
 def _plane(window: Window, record: StreamRecord) -> Panel:
-    role, (height, width) = _role(record), _plane_size(record)
+    role, (height, width) = role_of(record), plane_shape(record)
     about, low, high = "a colour for each class" if role == "labels" else "white where set", 0.0, 1.0
     if role == "map":
         sample = colours.finite(_planes(window, record, window.spread(_FIT_FRAMES)))

@@ -58,7 +58,7 @@ def show(
     window, records = Window.of(clip, start, length), clip._chosen(streams)
     if vae is not None and not decode:
         raise UsageError("a VAE was given, but decoding is turned off; drop one of the two")
-    roles = {record.name: role_of(record.name, record.spec, record.provenance) for record in records}
+    roles = {record.name: role_of(record) for record in records}
     left_out = [name for name, role in roles.items() if role == "other"]
     if len(left_out) == len(records):
         raise UsageError(

@@ -170,7 +170,7 @@ def _timeline(record: StreamRecord, num_frames: int) -> str:
     lanes = _lanes(record, num_frames)
     if not lanes:
         return '<div title="the same for every window" style="border-top:2px dotted #8a94a3"></div>'
-    colour = _COLOURS.get(role_of(record.name, record.spec, record.provenance), "#8a94a3")
+    colour = _COLOURS.get(role_of(record), "#8a94a3")
     height = _LANE_PIXELS if len(lanes) == 1 else _LANE_PIXELS // 2
     drawn = []
     for name, blocks in lanes:

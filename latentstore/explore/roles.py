@@ -7,45 +7,52 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from latentstore.format.dtypes import FLOATS
-from latentstore.format.records import StreamSpec
+from latentstore.format.records import StreamRecord
+from latentstore.store.observed import SOUND_HZ
 from latentstore.timeline import Causal, PerFrame, Ragged, Rate, Segments
 
 Role = Literal["frames", "mask", "labels", "map", "latents", "waveform", "features", "ragged", "other"]
 
-_LOWEST_SAMPLE_RATE = 2000
 _FEWEST_PIXELS = 4  # a side; [T, 68, 2] is landmarks, not a picture
 
 
-def role_of(name: str, spec: StreamSpec, provenance: Mapping[str, Any]) -> Role:
+def role_of(record: StreamRecord) -> Role:
     """`"map"` is a picture of one number per pixel, such as depth; `"features"` are vectors along time."""
-    timing, kind = spec.timing, provenance.get("kind")
-    shape = (spec.static_rows or 0, *spec.row_shape) if spec.static else spec.row_shape
+    name, spec, shape = record.name.lower(), record.spec, frame_shape(record)
+    timing, kind = spec.timing, record.provenance.get("kind")
     dims = spec.dims if spec.static else spec.dims[1:]
     if isinstance(timing, Ragged):
         return "ragged"
     if isinstance(timing, Rate):
-        sound = timing.hz >= _LOWEST_SAMPLE_RATE and len(shape) <= 1 and sum(shape) <= 8
+        sound = timing.hz >= SOUND_HZ and len(shape) <= 1 and sum(shape) <= 8
         return "waveform" if sound or (kind == "waveform" and not shape) else "features"
     if isinstance(timing, Causal | Segments):
         return "latents"
     if len(shape) == 3 and spec.dtype == "uint8" and shape[2] in (3, 4) and isinstance(timing, PerFrame):
         return "frames"
-    if len(plane := plane_shape(shape)) == 2 and min(plane) >= _FEWEST_PIXELS:
-        if kind == "masks" or (kind != "labels" and (spec.dtype == "bool" or "mask" in name.lower())):
+    if len(plane := plane_shape(record)) == 2 and min(plane) >= _FEWEST_PIXELS:
+        if kind == "masks" or (kind != "labels" and (spec.dtype == "bool" or "mask" in name)):
             return "mask"
-        if spec.dtype not in FLOATS and (kind == "labels" or re.search("label|pars|seg", name.lower())):
+        if spec.dtype not in FLOATS and (kind == "labels" or re.search("label|pars|seg", name)):
             return "labels"
-        if spec.dtype == "uint8" and not re.search("depth|gr[ae]y|frame", name.lower()):
+        if spec.dtype == "uint8" and not re.search("depth|gr[ae]y|frame", name):
             return "mask"
-        if not spec.static and "y" in dims and not re.search("emb|feat", name.lower()):
+        if not spec.static and "y" in dims and not re.search("emb|feat", name):
             return "map"
     if spec.static:
         return "other"
     return "latents" if len(shape) == 3 and spec.dtype in FLOATS else "features"
 
 
-def plane_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """`[H, W]` for `[1, H, W]` and `[H, W, 1]`; any other shape as it is."""
+def frame_shape(record: StreamRecord) -> tuple[int, ...]:
+    """The shape of what a stream holds at one moment: a row, or all of a static stream."""
+    spec = record.spec
+    return (spec.static_rows or 0, *spec.row_shape) if spec.static else spec.row_shape
+
+
+def plane_shape(record: StreamRecord) -> tuple[int, ...]:
+    """`frame_shape`, but `[H, W]` for `[1, H, W]` and `[H, W, 1]`."""
+    shape = frame_shape(record)
     if len(shape) == 3 and 1 in (shape[0], shape[2]):
         return shape[1:] if shape[0] == 1 else shape[:2]
     return shape

@@ -46,7 +46,7 @@ class Track:
 
 
 def make_track(window: Window, record: StreamRecord) -> Track:
-    role = role_of(record.name, record.spec, record.provenance)
+    role = role_of(record)
     if role == "waveform":
         return _waveform(window, record)
     return _counts(window, record) if role == "ragged" else _features(window, record)
@@ -126,7 +126,7 @@ def _features(window: Window, record: StreamRecord) -> Track:
 def _feature_rows(window: Window, record: StreamRecord) -> tuple[np.ndarray, tuple[float, float]]:
     """`[n, D]`, thinned if the window is long, and the seconds that they span."""
     timing, width = record.spec.timing, int(np.prod(record.spec.row_shape))
-    if role_of(record.name, record.spec, record.provenance) == "latents":
+    if role_of(record) == "latents":
         latents = Latents(window, record)
         places = [latents.place(int(frame)) for frame in window.spread(_FEATURE_ROWS)]
         values = np.zeros((len(places), width), np.float32)

@@ -13,7 +13,7 @@ from latentstore.format.dtypes import FLOATS
 from latentstore.format.records import ClipRecord
 from latentstore.timeline import PerFrame, Rate, Timing
 
-_SOUND_HZ = 2000  # Slower streams are features, such as pitch.
+SOUND_HZ = 2000  # Slower streams are features, such as pitch.
 
 Looks = Callable[[Timing, str, tuple[int, ...]], bool]  # from a stream's timing, dtype and row shape
 
@@ -31,7 +31,7 @@ def observed(
 
     def is_sound(timing: Timing, dtype: str, row: tuple[int, ...]) -> bool:
         hz = timing.hz if isinstance(timing, Rate) else fps if isinstance(timing, PerFrame) else 0
-        return hz >= _SOUND_HZ and dtype in (*FLOATS, "int16") and row in ((), (1,), (2,))
+        return hz >= SOUND_HZ and dtype in (*FLOATS, "int16") and row in ((), (1,), (2,))
 
     def source(looks: Looks, field: str) -> np.ndarray | None:
         names = [name for name, (timing, rows) in streams.items() if looks(timing, rows.dtype.name, rows.shape[1:])]

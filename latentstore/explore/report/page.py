@@ -84,7 +84,7 @@ def _roles(store: Store) -> dict[str, str]:
         present = store._table.column(f"{name}_bytes").is_valid().to_numpy()
         if present.any():
             record = store._clip_at(int(present.argmax()))._record(name)
-            roles[name] = role_of(name, record.spec, record.provenance)
+            roles[name] = role_of(record)
     return roles
 
 
