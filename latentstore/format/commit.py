@@ -40,6 +40,13 @@ def create_store(location: Location) -> None:
         location.put_if_absent(paths.log_key(0), first.to_bytes())
 
 
+def clips_lacking(catalog: Catalog, name: str) -> int:
+    """How many clips have a stream that is being replaced, and not yet its replacement."""
+    schema = catalog.schema
+    old, new = (catalog.column(slots[name].column("bytes")) for slots in (schema.streams, schema.incoming))
+    return pc.sum(pc.and_(old.is_valid(), new.is_null())).as_py() or 0
+
+
 class Committer:
     """Appends versions to an existing store. `catalog` is the latest that it has seen. Not thread-safe.
 
@@ -171,9 +178,8 @@ class Committer:
         def change(catalog: Catalog) -> Version | None:
             schema, done = catalog.schema, []
             lacking.clear()
-            for name, slot in catalog.schema.incoming.items():
-                old, new = (catalog.column(each.column("bytes")) for each in (schema.streams[name], slot))
-                if count := pc.sum(pc.and_(old.is_valid(), new.is_null())).as_py():
+            for name in catalog.schema.incoming:
+                if count := clips_lacking(catalog, name):
                     lacking[name] = count
                 else:
                     schema = schema.promoted(name)

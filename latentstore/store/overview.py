@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from latentstore.format.catalog import Catalog
+from latentstore.format.commit import clips_lacking
 from latentstore.format.provenance import differences
 from latentstore.format.records import StreamSpec, parse_spec
 from latentstore.format.schema import Slot
@@ -147,10 +148,8 @@ def _replacement(catalog: Catalog, old: Slot) -> Replacement | None:
     if new is None:
         return None
     clips, nbytes = _totals(catalog, new)
-    before, after = (catalog.column(slot.column("bytes")) for slot in (old, new))
-    lacking = pc.sum(pc.and_(before.is_valid(), after.is_null())).as_py() or 0
     changes = tuple(differences(old.provenance, new.provenance))
-    return Replacement(encoder_name(new.provenance), changes, clips, lacking, nbytes)
+    return Replacement(encoder_name(new.provenance), changes, clips, clips_lacking(catalog, old.name), nbytes)
 
 
 def _distinct(values: Iterable[T]) -> tuple[T, ...]:
