@@ -43,7 +43,7 @@ def drift(
     out_table(("latent", *columns), [(at, *(f"{value:.2%}" for value in row)) for at, row in enumerate(rows)])
     out()
     out("mean, max: a continuous pass against a fresh encode of the same pixels. Segments would make these zero.")
-    loss = "" if found.lossless else ", so it includes what H.264 lost from the frames that were encoded again"
+    loss = "" if found.lossless else ", so it includes what the codec lost from the frames that were encoded again"
     out(f"stored: the store's own latents against that fresh encode{loss}.")
     if note := opened.streams[found.stream].get("note"):
         out(f"Note: {note}.")

@@ -10,7 +10,7 @@ import numpy as np
 from fastcrc import crc32
 
 from latentstore.errors import CorruptDataError
-from latentstore.format import h264
+from latentstore.format import h264, jpeg
 from latentstore.format.dtypes import FLOATS, byte_view, numpy_dtype
 from latentstore.format.records import StreamSpec
 
@@ -18,6 +18,7 @@ from latentstore.format.records import StreamSpec
 crc32c: Callable[[Any], int] = crc32.iscsi
 CHECKSUM_BYTES = 4
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
+_FRAME_ENCODERS: dict[str, Callable[[np.ndarray, int], bytes]] = {"h264": h264.encode, "jpeg": jpeg.encode}
 
 
 @functools.cache
@@ -45,9 +46,10 @@ def is_intact(chunk: np.ndarray) -> bool:
     return crc32c(chunk[:-CHECKSUM_BYTES]) == int.from_bytes(chunk[-CHECKSUM_BYTES:].tobytes(), "little")
 
 
-def encode_chunk(rows: np.ndarray, chunk_rows: int, codec: str, crf: int) -> bytes:
-    if codec == "h264":
-        return with_checksum(h264.encode(rows, crf))
+def encode_chunk(rows: np.ndarray, chunk_rows: int, codec: str, level: int) -> bytes:
+    """`level` is a lossy codec's `crf` or `quality`."""
+    if codec in _FRAME_ENCODERS:
+        return with_checksum(_FRAME_ENCODERS[codec](rows, level))
     if len(rows) < chunk_rows:  # Zarr's last chunk is as long as the others.
         rows = np.concatenate([rows, np.zeros((chunk_rows - len(rows), *rows.shape[1:]), rows.dtype)])
     if codec == "raw":
@@ -60,6 +62,12 @@ def encode_chunk(rows: np.ndarray, chunk_rows: int, codec: str, crf: int) -> byt
 
 def decode_chunk(data: np.ndarray, spec: StreamSpec, chunk_rows: int, wanted: range, out: np.ndarray) -> None:
     """Write rows `wanted` of a chunk, given without its checksum, into `out`: uint8 `[len(wanted), row_bytes]`."""
+    if spec.codec == "jpeg":
+        if chunk_rows != 1:
+            raise CorruptDataError(f"a JPEG chunk is one frame, and the catalog says {chunk_rows}")
+        if wanted:
+            jpeg.decode_into(data, out, spec.row_shape)
+        return
     if spec.codec == "h264":
         h264.decode_into(data, out.reshape(len(out), *spec.row_shape), wanted)
         return

@@ -1,4 +1,4 @@
-"""The frame codec: one chunk of RGB frames is one closed group of pictures, as self-contained H.264 Annex B.
+"""The default frame codec: a chunk of RGB frames is one closed group of pictures, as self-contained H.264 Annex B.
 
 Odd sides are padded to even by repeating the last row or column. The array's shape says how much of a picture is real.
 Every call makes its own single-threaded codec context, so all of this is safe across threads and forks.
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import av
 
 COLOUR = {"pixel_format": "yuv420p", "matrix": "bt601", "range": "limited"}
+DEFAULT_CRF = 12
 MAX_SIDE = 16384  # x264's own limit.
 
 # No B-frames: frames then decode in the order shown, so a read can stop at its last frame. They were no faster either.

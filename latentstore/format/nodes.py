@@ -31,17 +31,17 @@ def clip_attributes(clip: ClipRecord) -> dict[str, Any]:
     return {NAMESPACE: clip.facts() | {"streams": [stream.to_json() for stream in clip.streams]}}
 
 
-def array_document(stream: StreamRecord, part: str, crf: int) -> dict[str, Any]:
-    """The metadata of one part's array, as zarr-python writes it."""
+def array_document(stream: StreamRecord, part: str, level: int) -> dict[str, Any]:
+    """The metadata of one part's array, as zarr-python writes it. `level` is a lossy codec's setting."""
     import zarr
     from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec
 
     spec, array = stream.spec.of_part(part), stream.arrays[part]
     serializer: Any = BytesCodec(endian="little")
-    if spec.codec == "h264":
-        from latentstore.format.zarr_codec import H264Codec
+    if spec.lossy:
+        from latentstore.format.zarr_codec import SERIALIZERS
 
-        serializer = H264Codec(crf=crf)
+        serializer = SERIALIZERS[spec.codec](level)
     compressors = [BloscCodec(**blosc_settings(spec.dtype))] if spec.codec == "blosc" else []
     # xarray wants one length per dimension name, and each part has a time axis of its own.
     first = f"{stream.name}_{part}" if part else stream.name

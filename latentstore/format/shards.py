@@ -60,8 +60,8 @@ class _Spool:
 class ArrayWriter:
     """Takes rows in any portions. The first shard to fill up sets the number of chunks in all of them."""
 
-    def __init__(self, put: Put, path: str, ndim: int, chunk_rows: int, codec: str, crf: int) -> None:
-        self._put, self._path, self._ndim, self._codec, self._crf = put, path, ndim, codec, crf
+    def __init__(self, put: Put, path: str, ndim: int, chunk_rows: int, codec: str, level: int) -> None:
+        self._put, self._path, self._ndim, self._codec, self._level = put, path, ndim, codec, level
         self._chunk_rows = chunk_rows
         self._waiting: list[np.ndarray] = []
         self._sizes: list[int] = []
@@ -93,7 +93,7 @@ class ArrayWriter:
     def _encode_waiting(self) -> None:
         rows = self._waiting[0] if len(self._waiting) == 1 else np.concatenate(self._waiting)
         self._waiting = []
-        chunk = encode_chunk(rows, self._chunk_rows, self._codec, self._crf)
+        chunk = encode_chunk(rows, self._chunk_rows, self._codec, self._level)
         self._spool.write(chunk)
         self._sizes.append(len(chunk))
         if self._shard_chunks is None:

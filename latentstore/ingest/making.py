@@ -74,7 +74,7 @@ def _storage(maker: RecipeMaker, name: str) -> dict[str, Any]:
     stream = maker.recipe.streams[name]
     options: dict[str, Any] = {"compress": stream.compress, "chunk_rows": stream.chunk_rows}
     if isinstance(stream, FramesStream):
-        options |= {"codec": stream.codec, "crf": stream.crf}
+        options |= stream.codec_settings()
     elif isinstance(stream, MasksStream):
         options["attrs"] = {"ones": stream.ones}
     elif isinstance(stream, VaeStream):

@@ -127,9 +127,9 @@ class RecipeMaker(Maker):
 
 
 def _plain_provenance(stream: StreamRecipe) -> dict[str, Any]:
+    if isinstance(stream, FramesStream):
+        return {"kind": stream.kind, "settings": stream.codec_settings()}
     unused = {"kind", "compress", "chunk_rows"}
-    if isinstance(stream, FramesStream) and stream.codec == "lossless":
-        unused.add("crf")
     if isinstance(stream, MasksStream) and stream.input == "mask":
         unused |= {"face", "nose", "scale"}
     return {"kind": stream.kind, "settings": stream.model_dump(mode="json", exclude=unused)}

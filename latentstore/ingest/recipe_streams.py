@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, StrictBool, model_validator
 
 from latentstore.encoders.settings import Count, ModelSettings, TextSettings, VaeSettings, Wav2VecSettings
+from latentstore.format import h264, jpeg
 
 H264_CHUNK_ROWS = 16
 MAX_SIDE = 16_384
@@ -65,15 +66,28 @@ class FramesStream(StreamRecipe):
     """uint8 `[T, H, W, 3]`, RGB."""
 
     kind: Literal["frames"]
-    codec: Literal["h264", "lossless"] = "h264"
-    crf: Annotated[int, Field(ge=0, le=51, strict=True)] = 12
+    codec: Literal["h264", "jpeg", "lossless"] = "h264"
+    crf: Annotated[int, Field(ge=0, le=51, strict=True)] = h264.DEFAULT_CRF
+    quality: Annotated[int, Field(ge=1, le=100, strict=True)] = jpeg.DEFAULT_QUALITY
 
     @model_validator(mode="after")
     def _by_codec(self) -> Self:
-        if self.codec == "h264":
+        if self.codec != "lossless":
             self._refuse_unused(("compress",), 'codec = "lossless"')
+        if self.codec == "jpeg":
+            if "crf" in self.model_fields_set:
+                raise ValueError('crf has no effect without codec = "h264"; for "jpeg", set quality instead')
+            jpeg.check_chunk_rows(self.chunk_rows or 1)
+        elif "quality" in self.model_fields_set:
+            raise ValueError('quality has no effect without codec = "jpeg"; set that too, or remove quality')
+        if self.codec == "h264":
             self._default_to("chunk_rows", H264_CHUNK_ROWS)
         return self
+
+    def codec_settings(self) -> dict[str, Any]:
+        """The codec, and the one of `crf` and `quality` that it heeds."""
+        levels = {"h264": {"crf": self.crf}, "jpeg": {"quality": self.quality}}
+        return {"codec": self.codec, **levels.get(self.codec, {})}
 
 
 class MasksStream(StreamRecipe):

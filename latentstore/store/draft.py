@@ -47,7 +47,7 @@ def check_paths(streams: Iterable[tuple[str, Iterable[str], str]]) -> None:
             if owners.setdefault(path, name) != name:
                 raise UsageError(f"streams {owners[path]!r} and {name!r} would both be stored as {path!r}; rename one")
     if paths.VIDEO in owners and any("/" in path for path in owners):
-        raise UsageError(f"a lossless stream named {owners[paths.VIDEO]!r} cannot go beside H.264 streams; rename it")
+        raise UsageError(f"a lossless stream named {owners[paths.VIDEO]!r} cannot go beside lossy frames; rename it")
 
 
 class ClipDraft:

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from latentstore.errors import UsageError
-from latentstore.format import paths
+from latentstore.format import h264, jpeg, paths
 from latentstore.format.chunks import with_checksum
 from latentstore.format.dtypes import FLOATS
-from latentstore.format.h264 import check_crf
 from latentstore.format.moments import Accumulator
 from latentstore.format.nodes import array_document
 from latentstore.format.provenance import compact_json, encoder_id
@@ -24,7 +23,7 @@ from latentstore.storage.fanout import fan_out
 from latentstore.store.names import check_stream_name
 from latentstore.timeline import HEADS, MAIN, OFFSETS, Ragged, Rate, Static, Timing, whole_number
 
-H264_CHUNK_FRAMES = 16
+_CHUNK_FRAMES = {"h264": 16, "jpeg": 1}
 # A window fetches whole chunks, and each costs a few microseconds and four bytes of catalog.
 _CHUNK_BYTES = 128 << 10
 _CHUNK_ROWS = 16
@@ -41,7 +40,8 @@ class Encoding:
     inputs: str | None = None  # digest
     codec: str = "lossless"
     compress: bool = True
-    crf: int = 12
+    crf: int | None = None  # of H.264
+    quality: int | None = None  # of JPEG
     chunk_rows: int | None = None
     dims: tuple[str, ...] | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
@@ -49,25 +49,50 @@ class Encoding:
     finite: bool = False  # refuse NaN and infinity
 
     def __post_init__(self) -> None:
-        if self.codec not in ("lossless", "h264"):
-            raise UsageError(f"codec = {self.codec!r} is unknown; use 'lossless' or 'h264'")
-        check_crf(self.crf)
+        if self.codec != "lossless" and not self.lossy:
+            raise UsageError(f"codec = {self.codec!r} is unknown; use 'lossless', 'h264' or 'jpeg'")
+        if self.crf is not None:
+            if self.codec == "jpeg":
+                raise UsageError("crf goes with the codec 'h264'; for 'jpeg', set quality instead")
+            h264.check_crf(self.crf)
+        if self.quality is not None:
+            if self.codec != "jpeg":
+                raise UsageError(f"quality goes with the codec 'jpeg', not {self.codec!r}; choose that, or remove it")
+            jpeg.check_quality(self.quality)
         if self.chunk_rows is not None:
             whole_number(self.chunk_rows, "chunk_rows", 1)
+            if self.codec == "jpeg":
+                jpeg.check_chunk_rows(self.chunk_rows)
+
+    @property
+    def lossy(self) -> bool:
+        return self.codec in paths.LOSSY_CODECS
+
+    @property
+    def level(self) -> int:
+        """The `quality` or `crf` in force."""
+        if self.codec == "jpeg":
+            return self.quality or jpeg.DEFAULT_QUALITY
+        return h264.DEFAULT_CRF if self.crf is None else self.crf
+
+    def codec_settings(self) -> dict[str, Any]:
+        """The codec and, if it is lossy, its level, under the names of their fields."""
+        level = {"quality" if self.codec == "jpeg" else "crf": self.level} if self.lossy else {}
+        return {"codec": self.codec, **level}
 
 
 def describe(name: str, timing: Timing, values: np.ndarray, encoding: Encoding) -> StreamSpec:
     """The spec of a stream whose rows look like those of `values`."""
     picture = values.dtype == np.uint8 and values.ndim == 4 and values.shape[3] == 3
-    if encoding.codec == "h264" and not picture:
+    if encoding.lossy and not picture:
         raise UsageError(
-            f"stream {name!r}: H.264 takes uint8 RGB [frames, height, width, 3], not {values.dtype} "
-            f"{list(values.shape)}; use codec='lossless'"
+            f"stream {name!r}: codec={encoding.codec!r} takes uint8 RGB [frames, height, width, 3], not "
+            f"{values.dtype} {list(values.shape)}; use codec='lossless'"
         )
     dims = encoding.dims or _guess_dims(timing, values)
     if len(dims) != values.ndim or len(set(dims)) != len(dims):
         raise UsageError(f"stream {name!r}: dims = {dims} must give each of its {values.ndim} axes a name of its own")
-    codec = "h264" if encoding.codec == "h264" else "blosc" if encoding.compress else "raw"
+    codec = encoding.codec if encoding.lossy else "blosc" if encoding.compress else "raw"
     return StreamSpec(timing, values.dtype.name, values.shape[1:], dims, codec, attrs=encoding.attrs)
 
 
@@ -87,8 +112,8 @@ def _guess_dims(timing: Timing, values: np.ndarray) -> tuple[str, ...]:
 
 
 def _chunk_rows(spec: StreamSpec, part: str) -> int:
-    if spec.codec == "h264":
-        return H264_CHUNK_FRAMES
+    if spec.lossy:
+        return _CHUNK_FRAMES[spec.codec]
     if spec.static:
         return max(1, _STATIC_CHUNK_BYTES // spec.row_bytes)
     if part == HEADS:
@@ -156,7 +181,7 @@ class StreamSink:
             {} if figures.moments is not None else {paths.moments_key(record.path()): with_checksum(moments.tobytes())}
         )
         for part in parts:
-            document = array_document(record, part, self.encoding.crf)
+            document = array_document(record, part, self.encoding.level)
             self.documents[record.path(part).removeprefix(f"{self._group}/")] = document
             files[f"{record.path(part)}/{paths.METADATA}"] = compact_json(document).encode()
         fan_out(lambda key: self._put(key, files[key]), files)
@@ -172,8 +197,8 @@ class StreamSink:
             spec = self._spec.of_part(part)
             chosen = None if part in (HEADS, OFFSETS) else self.encoding.chunk_rows
             rows = chosen or _chunk_rows(spec, part)
-            if spec.codec != "h264" and rows * spec.row_bytes > _MAX_CHUNK_BYTES:
+            if not spec.lossy and rows * spec.row_bytes > _MAX_CHUNK_BYTES:
                 raise UsageError(f"stream {self.name!r}: a chunk would exceed 1 GiB; use smaller rows or chunk_rows")
             path = f"{self._group}/{paths.array_name(self.name, part, spec.codec)}"
-            self._writers[part] = ArrayWriter(self._put, path, len(spec.dims), rows, spec.codec, self.encoding.crf)
+            self._writers[part] = ArrayWriter(self._put, path, len(spec.dims), rows, spec.codec, self.encoding.level)
         return self._writers[part]

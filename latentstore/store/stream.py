@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -40,7 +41,9 @@ class Stream:
         heads: For `Causal`: the lone-frame latent at every valid start, frame 0 included.
         offsets: For `Ragged`: `num_frames + 1` row numbers, from 0 to `len(data)`.
         provenance: JSON values that identify the encoder, and so are the same for every clip; only `"inputs"` varies.
-        codec: `"lossless"`, or `"h264"` with quality `crf` for uint8 RGB `[T, H, W, 3]`.
+        codec: `"lossless"`, or for uint8 RGB `[T, H, W, 3]` `"h264"` (small) or `"jpeg"` (each frame decodes alone).
+        crf: For H.264: from 0 (best) to 51, by default 12.
+        quality: For JPEG: from 1 to 100 (best), by default 95.
         compress: False stores a lossless stream's bytes as they are, which costs the least CPU to read.
         chunk_rows: Rows per chunk, the smallest unit that a read fetches.
         dims: A name for each axis. Statistics are kept along `"channel"`.
@@ -59,7 +62,8 @@ class Stream:
         offsets: Any = None,
         provenance: Mapping[str, Any] | None = None,
         codec: str = "lossless",
-        crf: int = 12,
+        crf: int | None = None,
+        quality: int | None = None,
         compress: bool = True,
         chunk_rows: int | None = None,
         dims: Sequence[str] | None = None,
@@ -82,14 +86,16 @@ class Stream:
                 raise UsageError(f"{option}= goes with a {kind.__name__} timing, not {self.timing}")
         if not isinstance(dims, Iterable | None):
             raise UsageError(f"dims = {dims!r} is not a list; pass a name for each axis")
-        crf = whole_number(crf, "crf")
+        crf = None if crf is None else whole_number(crf, "crf")
+        quality = None if quality is None else whole_number(quality, "quality")
         chunk_rows = None if chunk_rows is None else whole_number(chunk_rows, "chunk_rows", 1)
         about = json_mapping(provenance, "provenance")
         inputs = digest(about.pop("inputs")) if "inputs" in about else None
-        if codec == "h264":
-            about |= {"codec": codec, "crf": crf}
         names = None if dims is None else tuple(map(str, dims))
-        self._encoding = Encoding(about, inputs, codec, compress, crf, chunk_rows, names, json_mapping(attrs, "attrs"))
+        encoding = Encoding(
+            about, inputs, codec, compress, crf, quality, chunk_rows, names, json_mapping(attrs, "attrs")
+        )
+        self._encoding = replace(encoding, provenance=about | encoding.codec_settings()) if encoding.lossy else encoding
 
 
 def stream_parts(name: str, stream: Stream) -> dict[str, np.ndarray]:

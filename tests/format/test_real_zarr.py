@@ -15,10 +15,10 @@ from tests.support.stores import same_bits, talking_clip
 FRAMES = np.broadcast_to(np.arange(0, 205, 5, dtype=np.uint8)[:, None, None, None], (41, 15, 17, 3))
 
 
-@pytest.fixture
-def clip(tmp_path):
+@pytest.fixture(params=["h264", "jpeg"])
+def clip(tmp_path, request):
     with ls.Writer(tmp_path) as writer:
-        writer.add("c", talking_clip(0) | {"frames": ls.Stream(FRAMES, codec="h264")}, fps=25)
+        writer.add("c", talking_clip(0) | {"frames": ls.Stream(FRAMES, codec=request.param)}, fps=25)
     return ls.open(tmp_path)["c"]
 
 
@@ -26,8 +26,17 @@ def clip(tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "int16"])
 def test_shards_are_byte_for_byte_what_zarr_python_writes(tmp_path, dtype, compress):
     values = np.random.default_rng(0).integers(0, 9, (23, 40, 5)).astype(dtype)
+    check_same_shards(tmp_path, values, chunk_rows=2, compress=compress)
+
+
+def test_jpeg_shards_are_byte_for_byte_what_zarr_python_writes(tmp_path):
+    values = np.random.default_rng(0).integers(0, 256, (7, 9, 11, 3), np.uint8)
+    check_same_shards(tmp_path, values, codec="jpeg", quality=80)
+
+
+def check_same_shards(tmp_path, values, **options):
     with mock.patch.object(shards, "SHARD_BYTES", 1000), ls.Writer(tmp_path / "ours") as writer:
-        writer.add("c", {"x": ls.Stream(values, chunk_rows=2, compress=compress)}, fps=25)
+        writer.add("c", {"x": ls.Stream(values, **options)}, fps=25)
     ours, theirs = Path(ls.open(tmp_path / "ours")["c"].url("x")), tmp_path / "theirs"
     theirs.mkdir()
     (theirs / "zarr.json").write_bytes((ours / "zarr.json").read_bytes())

@@ -24,7 +24,9 @@ def write_frames(url, options, **stream):
 
 
 @pytest.mark.parametrize("harm", HARMS)
-@pytest.mark.parametrize("stream", [{"compress": False}, {}, {"codec": "h264"}], ids=["raw", "blosc", "h264"])
+@pytest.mark.parametrize(
+    "stream", [{"compress": False}, {}, {"codec": "h264"}, {"codec": "jpeg"}], ids=["raw", "blosc", "h264", "jpeg"]
+)
 def test_damage_on_disk_names_clip_and_stream(tmp_path, harm, stream):
     clip = write_frames(tmp_path, None, **stream)
     path = shard_file(clip, "frames")

@@ -23,9 +23,10 @@ def import_cosmos(
         list[str] | None, typer.Option(metavar="NAME", help="A camera's folder; repeatable. Default: all found.")
     ] = None,
     codec: Annotated[
-        str, typer.Option(metavar="h264|lossless", help="For videos/. Control videos are always lossless.")
+        str, typer.Option(metavar="h264|jpeg|lossless", help="For videos/. Control videos are always lossless.")
     ] = "h264",
-    crf: Annotated[int, typer.Option(metavar="N", help="H.264 quality; lower is better and larger.")] = 12,
+    crf: Annotated[int | None, typer.Option(metavar="N", help="For H.264: 0 (best) to 51. Default: 12.")] = None,
+    quality: Annotated[int | None, typer.Option(metavar="N", help="For JPEG: 1 to 100 (best). Default: 95.")] = None,
 ) -> None:
     """Video with control inputs, from one camera or several, for CosmosTransferDataset.
 
@@ -49,5 +50,5 @@ def import_cosmos(
     from latentstore.layouts.cosmos.source import Folder
 
     folder = Folder(source, run.source_options, control, view)
-    maker = CosmosMaker(folder.streams, codec, crf)
+    maker = CosmosMaker(folder.streams, codec, crf, quality)
     run.execute(spooled(folder.items()), maker)

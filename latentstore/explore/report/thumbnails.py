@@ -24,7 +24,7 @@ def thumbnail(clip: Clip, roles: Mapping[str, str]) -> bytes | None:
     for name in (name for wanted in _PREFERENCE for name, role in roles.items() if role == wanted):
         record, middle = clip._find(name), clip.valid_frames // 2
         if record is not None and has_pictures(record):
-            if record.spec.codec == "h264":
+            if record.spec.lossy:
                 middle -= middle % record.arrays[MAIN].chunk_rows  # The first frame of a chunk decodes alone.
             elif isinstance(timing := record.spec.timing, Segments):
                 middle = timing.first_frames[len(timing.first_frames) // 2]

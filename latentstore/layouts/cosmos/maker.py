@@ -24,12 +24,13 @@ from latentstore.timeline import OFFSETS, PerFrame, Ragged
 
 
 class CosmosMaker(Maker):
-    """The first of `streams` is the video that gives a clip its length. `codec` and `crf` are for videos/ alone."""
+    """The first of `streams` is the video that gives a clip its length. The codec is for videos/ alone."""
 
-    def __init__(self, streams: Sequence[str], codec: str = "h264", crf: int = 12) -> None:
-        Encoding(codec=codec, crf=crf)  # Refuses bad values before any clip does.
+    def __init__(
+        self, streams: Sequence[str], codec: str = "h264", crf: int | None = None, quality: int | None = None
+    ) -> None:
         self._lead = streams[0]
-        self._video: dict[str, Any] = {"codec": codec} | ({"crf": crf} if codec == "h264" else {})
+        self._video = Encoding(codec=codec, crf=crf, quality=quality).codec_settings()
         self.provenances = {name: imported("cosmos", **self._storage(name)) for name in streams}
 
     def outputs(self, item: Item) -> Mapping[str, Output | str]:

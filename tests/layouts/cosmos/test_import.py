@@ -37,6 +37,13 @@ def test_a_bucket_is_imported_by_worker_processes_and_a_second_run_does_nothing(
     assert same_bits(arrays["t5"][arrays["t5_mask"]], ref.load(root / "t5_xxl" / "wide.pickle"))
 
 
+def test_videos_can_be_jpeg_while_controls_stay_exact(camera, tmp_path):
+    run("import", "cosmos", camera[0], tmp_path, "--control", "depth", "--codec", "jpeg", "--quality", 90)
+    store = ls.open(tmp_path)
+    assert store.streams["video"]["settings"] == {"codec": "jpeg", "quality": 90}
+    assert [store["wide"].streams[name].codec for name in ("video", "depth")] == ["jpeg", "blosc"]
+
+
 def test_a_missing_or_damaged_file_fails_its_clip_alone_until_it_is_mended(camera, tmp_path):
     root, good = tmp_path / "data", camera[0]
     short = ref.seg_object("x", np.ones((8, 4, 4), bool))
@@ -102,7 +109,8 @@ def test_frames_pair_up_by_number_whatever_their_timestamps(tmp_path):
         ("videos", [], "give the folder that holds videos/"),
         ("", ["--control", "dept"], "did you mean 'depth'"),
         ("", ["--view", "left"], "no such folder"),
-        ("", ["--codec", "png"], "'lossless' or 'h264'"),
+        ("", ["--codec", "png"], "'lossless', 'h264' or 'jpeg'"),
+        ("", ["--codec", "jpeg", "--crf", "20"], "set quality instead"),
     ],
 )
 def test_wrong_usage_writes_nothing(camera, tmp_path, folder, options, message):

@@ -77,6 +77,7 @@ def every_kind(seed):
     return {
         "wide": rng.normal(size=(9, 300)).astype(np.float32),
         "frames": ls.Stream(np.full((9, 16, 16, 3), 40 * seed, np.uint8), codec="h264"),
+        "stills": ls.Stream(np.full((9, 16, 16, 3), 40 * seed, np.uint8), codec="jpeg"),
         "latents": ls.Stream(rng.normal(size=(3, 2, 2, 2)), ls.Causal(4), heads=rng.normal(size=(3, 2, 2, 2))),
         "exact": ls.Stream(rng.normal(size=(3, 2)), ls.Segments(9, [0], 4)),
         "audio": ls.Stream(rng.normal(size=36).astype(np.float32), ls.Rate(100), compress=False, chunk_rows=8),

@@ -117,7 +117,7 @@ def test_a_superseded_stream_goes_and_its_neighbours_stay_readable_by_stock_zarr
     write_every_kind(tmp_path, ["a"])
     group = Path(ls.open(tmp_path)["a"].url())
     with ls.Writer(tmp_path) as writer:
-        writer.add("a", {name: every_kind(1)[name] for name in ("frames", "latents", "wide")}, mode="update")
+        writer.add("a", {name: every_kind(1)[name] for name in ("frames", "stills", "latents", "wide")}, mode="update")
     before = contents(tmp_path)
     collect_all(tmp_path)
     assert contents(tmp_path) == before

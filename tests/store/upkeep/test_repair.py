@@ -107,7 +107,7 @@ def test_streams_whose_objects_are_gone_are_reported_and_left_out(tmp_path):
     shutil.rmtree(tmp_path / "shared")
     lost = [(item.clip, item.stream) for item in rebuilt(tmp_path).lost_streams]
     assert lost == [("a", "audio"), ("a", "text"), ("a", "wide"), ("b", "boxes"), ("b", "text")]
-    assert sorted(ls.open(tmp_path)["a"].read()) == ["boxes", "boxes_offsets", "exact", "frames", "latents"]
+    assert sorted(ls.open(tmp_path)["a"].read()) == ["boxes", "boxes_offsets", "exact", "frames", "latents", "stills"]
 
 
 def test_a_clip_with_garbled_metadata_is_restored_from_the_catalog_or_else_reported(tmp_path):

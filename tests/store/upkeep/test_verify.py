@@ -67,7 +67,7 @@ def test_objects_are_listed_not_asked_for_and_a_shared_stream_is_read_once(s3):
         catalog = ls.open(proxy.url, storage_options=proxy.options)._catalog
         proxy.clear()
         verdict = verify(catalog)
-        assert (verdict.damage, verdict.streams) == ((), 3 * 6 + 1)
+        assert (verdict.damage, verdict.streams) == ((), 3 * 7 + 1)
         assert sorted(request.is_list for request in proxy.requests) == [False, True, True]
         proxy.clear()
         assert verify(catalog, deep=True).damage == ()
