@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from tools.benchmark.cells import LINKS
 from tools.benchmark.figures import Group, Results, number
 from tools.benchmark.loads import LOADS
-from tools.benchmark.readers import OURS, PEERS
+from tools.benchmark.readers import ALL_OURS, PEERS
 
 _OURS, _PEER = "#1f6fb4", "#a9b0b8"
 _SHORT = {"A": "81 frames of latents", "B": "81 pixel frames", "C": "5 pixel frames"}
@@ -17,7 +17,7 @@ _SHORT = {"A": "81 frames of latents", "B": "81 pixel frames", "C": "5 pixel fra
 
 def save_plot(results: Results, path: Path) -> bool:
     """False, and no file, if there is nothing to draw."""
-    groups = {(link, load): Group(results, load, link).among((OURS, *PEERS)) for link in LINKS for load in _SHORT}
+    groups = {(link, load): Group(results, load, link).among((*ALL_OURS, *PEERS)) for link in LINKS for load in _SHORT}
     links = [link for link in LINKS if any(groups[link, load] for load in _SHORT)]
     loads = [load for load in LOADS if any(groups.get((link, load)) for link in LINKS)]
     if not links:
@@ -30,7 +30,7 @@ def save_plot(results: Results, path: Path) -> bool:
             axes.set_visible(bool(bars))
             for at, each in enumerate(bars):
                 rate = each.rate
-                axes.barh(at, rate.median, 0.7, color=_OURS if each.reader == OURS else _PEER)
+                axes.barh(at, rate.median, 0.7, color=_OURS if each.reader in ALL_OURS else _PEER)
                 axes.hlines(at, rate.low, rate.high, color="#222222", linewidth=1)
                 axes.annotate(number(rate.median), (rate.high, at), (4, 0), textcoords="offset points", va="center")
             axes.set_yticks(range(len(bars)), [each.title for each in bars])

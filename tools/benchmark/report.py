@@ -9,7 +9,7 @@ from tools.benchmark.capacity import describe
 from tools.benchmark.cells import LINKS, MODES
 from tools.benchmark.figures import Figures, Group, Results, Spread, number, records
 from tools.benchmark.loads import LOADS
-from tools.benchmark.readers import READERS
+from tools.benchmark.readers import OURS_JPEG, READERS
 from tools.benchmark.targets import targets
 
 _METHOD = """\
@@ -17,7 +17,7 @@ Every reader has one process and ends with the same arrays: stacked batches, wit
 checked against the source arrays before it is timed: bit for bit, and lossy frames for closeness and position. Peers
 have no loader for windows, so they get one with latentstore's means: threads that read up to 1 GB or 64 batches ahead
 into recycled memory, and deliver in order. A sweep picks their number of windows in flight. Files are in the page
-cache, and no reader caches data.
+cache, and no reader caches data. Whoever stores JPEG frames decodes them with simplejpeg, straight into the batch.
 
 A run reads a fixed number of windows from a standing start, as fast as they come. Its clock may stop within the last
 tenth of them, so that a stall at the very end is not charged in full. Rates and CPU are medians of interleaved runs,
@@ -79,7 +79,8 @@ def _columns(each: Figures, group: Group, total_rate: float) -> dict[str, str]:
         "Stored as": "compressed" if record["compressed"] else "raw",
         "In flight": f"{in_flight}, {record['variant']}" if record["variant"] else in_flight,
         "Windows/s": _spread(each.rate),
-        "latentstore is": f"{number(group.ours.rate.median / each.rate.median)}x" if group.ours else "",
+        "latentstore is": _times(group.ours, each),
+        **({"With JPEG it is": _times(group.by_reader[OURS_JPEG], each)} if OURS_JPEG in group.by_reader else {}),
         "Wait p50, ms": number(each.p50_ms),
         "Wait p99, ms": number(each.p99_ms),
         "Waits": str(each.waits),
@@ -90,6 +91,10 @@ def _columns(each: Figures, group: Group, total_rate: float) -> dict[str, str]:
         columns["Link in use"] = f"{each.rate.median * each.bytes / total_rate:.0%}"
     columns["Peak MB"] = number(each.peak_bytes / 1e6)
     return columns | {"Stored MB/clip": number(record["stored_bytes_per_clip"] / 1e6)}
+
+
+def _times(ours: Figures | None, other: Figures) -> str:
+    return f"{number(ours.rate.median / other.rate.median)}x" if ours else ""
 
 
 def _spread(spread: Spread) -> str:

@@ -15,7 +15,7 @@ from tools.benchmark.cells import Cell
 from tools.benchmark.link import Link
 from tools.benchmark.loads import BATCH, LOADS
 from tools.benchmark.measure import Run
-from tools.benchmark.readers import OURS, READERS, Setting
+from tools.benchmark.readers import ALL_OURS, READERS, Setting
 from tools.benchmark.worker import Foreground, ReaderError, Worker
 from tools.benchmark.workspace import Workspace
 
@@ -93,13 +93,13 @@ class Schedule:
             entry.setting, rate = self._sweep(cell)
             if entry.setting.variant != checked.variant:
                 self._call(cell, "check", space.source.folder, entry.setting)
-            if cell.reader != OURS:  # Ours changes between runs, and has nothing to choose.
+            if cell.reader not in ALL_OURS:  # Ours changes between runs, and has nothing to choose.
                 space.remember(cell, {"setting": entry.setting, "rate": rate})
         entry.count = self._count(cell, rate, entry.setting, 1.0)
         if cell.mode == "single" and cell.link == "s3like":
             windows = min(self._effort.windows, _SLOW_SINGLE_WINDOWS) if reader.slow else self._effort.windows
             entry.count = -(-windows // self._effort.runs)
-        elif cell.link != "s3like" and (cell.reader == OURS or known) and not reader.slow:
+        elif cell.link != "s3like" and (cell.reader in ALL_OURS or known) and not reader.slow:
             self._run(cell, entry.count, entry.setting)  # Faults in its buffers, as a sweep would have.
 
     def _sweep(self, cell: Cell) -> tuple[Setting, float]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tools.benchmark.figures import Figures, Group, Results, number
-from tools.benchmark.readers import PEERS
+from tools.benchmark.readers import OURS, OURS_JPEG, PEERS
 from tools.benchmark.startup import COMMANDS
 
 _TESTS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
@@ -43,7 +43,9 @@ class Target(NamedTuple):
 def targets(results: Results) -> Iterator[Target]:
     a, b, c = (Group(results, load, "s3like") for load in "ABC")
     yield _ratio("A, S3-like link, throughput against the best peer", a, _RATE, "at least", 1.0)
-    yield _ratio("C, S3-like link, throughput against the best peer", c, _RATE, "at least", 1.5)
+    for reader, frames in ((OURS, "H.264 frames (the default)"), (OURS_JPEG, "JPEG frames")):
+        what = f"C, S3-like link, {frames}, throughput against the best peer"
+        yield _ratio(what, c, _RATE, "at least", 1.5, reader=reader)
     yield _link_share(a, results["link"]["total_rate"])
     single = Group(results, "A", "s3like", "single")
     # A few windows that happen to miss every stall say nothing about a p99.
@@ -67,12 +69,18 @@ def targets(results: Results) -> Iterator[Target]:
 
 
 def _ratio(
-    what: str, group: Group, measure: Measure, sense: str, bound: float, rivals: tuple[str, ...] = PEERS
+    what: str,
+    group: Group,
+    measure: Measure,
+    sense: str,
+    bound: float,
+    rivals: tuple[str, ...] = PEERS,
+    reader: str = OURS,
 ) -> Target:
-    if not group.ours or not group.among(rivals):
+    if reader not in group.by_reader or not group.among(rivals):
         return Target(what, sense, bound)
     best = (max if sense == "at least" else min)(group.among(rivals), key=measure.of)
-    ours, theirs = measure.of(group.ours), measure.of(best)
+    ours, theirs = measure.of(group.by_reader[reader]), measure.of(best)
     basis = f"{number(ours)} against {number(theirs)} {measure.unit} ({best.title})"
     return Target(what, sense, bound, ours / theirs, basis)
 

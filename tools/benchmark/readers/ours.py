@@ -25,6 +25,11 @@ class OurArrays(Reader):
     chunk_frames: ClassVar[int | None] = None  # of H.264, when the store is written
 
     @classmethod
+    def frame_options(cls) -> dict[str, Any]:
+        """How compressed frames are stored."""
+        return {"codec": "h264", "chunk_rows": cls.chunk_frames}
+
+    @classmethod
     def folder(cls, load: Load, compressed: bool) -> str:
         return f"latentstore-{'pixels' if load.pixels else 'latents'}-{'compressed' if compressed else 'raw'}"
 
@@ -34,7 +39,7 @@ class OurArrays(Reader):
         names = pixels if place.load.pixels else LOADS["A"].streams
 
         def add(clip: int) -> None:
-            streams = {name: _stream(source, clip, name, place.compressed) for name in names}
+            streams = {name: _stream(source, clip, name, place.compressed, cls.frame_options()) for name in names}
             writer.add(str(clip), streams, fps=FPS)
 
         with ls.Writer(place.folder) as writer, ThreadPoolExecutor(2) as pool:
@@ -103,7 +108,25 @@ class Latentstore(OurArrays):
             self._loader.close()
 
 
-def _stream(source: Source, clip: int, name: str, compressed: bool) -> ls.Stream:
+class LatentstoreJpeg(Latentstore):
+    title = "latentstore, JPEG"
+    method = 'As latentstore, but with `codec="jpeg"` (quality 95) for frames, which is not the default.'
+    packages: ClassVar = {**Latentstore.packages, "simplejpeg": "simplejpeg"}
+
+    @classmethod
+    def serves(cls, load: Load, link: str, compressed: bool) -> bool:
+        return load.pixels and compressed
+
+    @classmethod
+    def folder(cls, load: Load, compressed: bool) -> str:
+        return "latentstore-pixels-jpeg"
+
+    @classmethod
+    def frame_options(cls) -> dict[str, Any]:
+        return {"codec": "jpeg"}
+
+
+def _stream(source: Source, clip: int, name: str, compressed: bool, frames: dict[str, Any]) -> ls.Stream:
     values = source.array(clip, name)
     options: dict[str, Any] = {} if compressed else {"compress": False}
     if name in CAUSAL:
@@ -113,5 +136,5 @@ def _stream(source: Source, clip: int, name: str, compressed: bool) -> ls.Stream
         padded = np.pad(values, ((0, source.sizes.text[0] - len(values)), (0, 0)))
         return ls.Stream(padded.view(_BF16), ls.Static(), **options)
     if name == "frames" and compressed:
-        return ls.Stream(values, codec="h264", chunk_rows=OurArrays.chunk_frames)
+        return ls.Stream(values, **frames)
     return ls.Stream(values, ls.Rate(RATE) if name == "audio" else None, **options)

@@ -91,11 +91,11 @@ def encoded_rows(folder: Path, take: int, name: str) -> list[bytes]:
 
 
 def decode_rows(name: str, rows: Sequence[Any], out: np.ndarray) -> None:
-    import cv2
+    import simplejpeg
     from numcodecs import zstd
 
     for data, target in zip(rows, out, strict=True):
         if name == "masks":
             zstd.decompress(data, target)
         else:
-            target[...] = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
+            simplejpeg.decode_jpeg(data, buffer=target)
