@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from latentstore.media.truncation import is_truncated
 FilePath = str | os.PathLike[str]
 
 _IMAGES = ("png_pipe", "jpeg_pipe", "bmp_pipe", "tiff_pipe", "webp_pipe", "pgm_pipe", "ppm_pipe", "pbm_pipe")
+# FFmpeg reads all of these, but recognises them only if a line break follows the two letters.
+_NETPBM = {b"P1": "pbm", b"P4": "pbm", b"P2": "pgm", b"P5": "pgm", b"P3": "ppm", b"P6": "ppm"}
 _VIDEOS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf,nut,ivf,dv,rm,gif,apng,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,obu"
 _SOUNDS = "wav,w64,flac,mp3,aac,ac3,eac3,aiff,caf,au,amr,wv,ape,tta,dts,nistsphere"
 # Playlists and scripts, which name other files and URLs, are not among these formats; and no protocol is allowed.
@@ -72,7 +75,7 @@ def open_container(path: FilePath, name: str) -> Iterator[InputContainer]:
     """The file as FFmpeg sees it. FFmpeg's errors inside the block become `MediaError`."""
     with open_file(path, name) as file:
         try:
-            container = av.open(file, "r", options=_OPTIONS, metadata_errors="replace")
+            container = av.open(file, "r", _netpbm_format(file), options=_OPTIONS, metadata_errors="replace")
         except (av.FFmpegError, OSError, ValueError):
             if is_truncated(file.fileno(), None):
                 raise truncated(name) from None
@@ -87,6 +90,11 @@ def open_container(path: FilePath, name: str) -> Iterator[InputContainer]:
                 yield container
             except (av.FFmpegError, OSError) as error:
                 raise damaged(name, f"cannot be read ({error.strerror})") from None
+
+
+def _netpbm_format(file: BinaryIO) -> str | None:
+    magic = re.match(rb"(P[1-6])\s+[#\d]", os.pread(file.fileno(), 64, 0))
+    return f"{_NETPBM[magic[1]]}_pipe" if magic else None
 
 
 def is_image(container: InputContainer) -> bool:

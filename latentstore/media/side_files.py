@@ -18,6 +18,7 @@ from latentstore.media import limits
 from latentstore.media.container import FilePath, damaged, open_file, truncated
 from latentstore.media.geometry import Size
 from latentstore.media.pictures import Pictures, is_limited_yuv
+from latentstore.media.shallow import unstretched
 from latentstore.media.track import VideoTrack
 
 Mode = Literal["rgb", "mask", "labels"]
@@ -58,6 +59,7 @@ def open_side_file(path: FilePath, mode: Mode, name: str) -> SideFile:
 class _PictureFile:
     def __init__(self, path: FilePath, mode: Mode, name: str) -> None:
         self._track = track = VideoTrack(path, name)
+        self._mode = mode
         pictures = Pictures(track)
         self._convert = {"rgb": pictures.rgb, "mask": pictures.grey, "labels": pictures.values}[mode]
         self.name, self.notes, self.size = name, track.notes, pictures.size
@@ -78,7 +80,8 @@ class _PictureFile:
 
     def pictures(self, first: int = 0) -> Generator[np.ndarray, None, None]:
         if self.still:
-            yield self._convert(self._track.first.item)
+            picture = self._convert(self._track.first.item)
+            yield unstretched(picture, self._track.path, self.name) if self._mode == "labels" else picture
             return
         start = self._track.timing(first).time if first else None
         with closing(self._track.frames(start)) as frames:

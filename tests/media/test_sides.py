@@ -1,4 +1,5 @@
 import pickle
+import zlib
 from fractions import Fraction
 
 import av
@@ -220,3 +221,35 @@ def test_pickles_are_never_loaded(tmp_path, clip):
         with pytest.raises(MediaError, match=name):
             read_side(tmp_path / name, clip, "mask")
     assert not (tmp_path / "ran").exists()
+
+
+def netpbm(path, values, magic, peak, gap):
+    samples = np.repeat(values, 3, axis=1) if magic in ("P3", "P6") else values
+    text = " ".join(map(str, samples.flat)).encode()
+    raster = text if magic in ("P2", "P3") else samples.astype(">u2" if peak > 255 else "u1").tobytes()
+    path.write_bytes(f"{magic}{gap}{values.shape[1]} {values.shape[0]}{gap}{peak}\n".encode() + raster)
+    return path
+
+
+@pytest.mark.parametrize("gap", [" ", "\t", "\n", " # drawn by hand\n"])
+@pytest.mark.parametrize("magic", ["P2", "P3", "P5", "P6"])
+def test_netpbm_is_read_however_its_header_is_spaced_and_its_labels_stay_exact(tmp_path, clip, magic, gap):
+    path, bits = tmp_path / "side", np.array([[1, 0], [0, 0]])
+    for peak in (1, 255):
+        mask = static(netpbm(path, bits * peak, magic, peak, gap), clip, "mask", size=(2, 2))
+        assert np.array_equal(mask, bits)
+    for peak in (1, 18, 200, 255, 1000, 65535):
+        labels = np.arange(64 * 64).reshape(64, 64) % (peak + 1)
+        assert np.array_equal(static(netpbm(path, labels, magic, peak, gap), clip, "labels"), labels)
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(MediaError, match="truncated"):
+        static(path, clip, "labels")
+
+
+@pytest.mark.parametrize(("bits", "row"), [(2, b"\x1b"), (4, b"\x01\x23")])
+def test_labels_in_a_grey_png_of_few_bits_are_not_stretched(tmp_path, clip, bits, row):
+    header = (4).to_bytes(4) + (1).to_bytes(4) + bytes([bits, 0, 0, 0, 0])
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(b"\0" + row), b"IEND"
+    body = b"".join((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks)
+    (tmp_path / "labels.png").write_bytes(b"\x89PNG\r\n\x1a\n" + body)
+    assert static(tmp_path / "labels.png", clip, "labels", size=(1, 4)).tolist() == [[0, 1, 2, 3]]

@@ -22,7 +22,7 @@ from latentstore.storage.location import Location, ObjectInfo
 
 _FETCHES = 32
 _TEXT_ROLES = {".txt": "caption", ".json": "metadata"}
-_MASK_EXTENSIONS = paths.VIDEO | {".bmp", ".jpeg", ".jpg", ".npy", ".npz", ".png", ".tif", ".tiff", ".webp"}
+_MASK_EXTENSIONS = paths.VIDEO | paths.IMAGE | {".npy", ".npz"}
 
 
 class _File(NamedTuple):

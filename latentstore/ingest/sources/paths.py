@@ -16,6 +16,7 @@ VIDEO = frozenset(
 AUDIO = frozenset(
     {".aac", ".ac3", ".aif", ".aiff", ".caf", ".flac", ".m4a", ".mka", ".mp3", ".oga", ".ogg", ".opus", ".wav", ".wma"}
 )
+IMAGE = frozenset({".bmp", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"})
 
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]*://")
 _ARCHIVE = re.compile(r"::(?:\w+::)*\w+://")

@@ -112,3 +112,9 @@ def test_remote_sidecars_are_in_flight_together(tmp_path, listed, monkeypatch):
     together, get = threading.Barrier(8, timeout=30), Location.get
     monkeypatch.setattr(Location, "get", lambda self, key: (together.wait(), get(self, key))[1])
     assert [item.caption for item in listed(remote.url).values()] == list("01234567")
+
+
+def test_netpbm_images_are_sidecars_too(tmp_path, write, listed):
+    for name in ("a.mp4", "a.mask.PBM", "a.labels.pgm"):
+        write(name)
+    assert set(listed(tmp_path)["a"].inputs) == {"video", "mask", "labels"}
