@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import warnings
@@ -49,6 +50,8 @@ def _root(
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command and exit. An error of ours is one line on stderr, with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Ids and captions may hold what the locale cannot.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -21,7 +21,18 @@ Where = Annotated[
     str | None, typer.Option("--where", metavar="SQL", help='Only clips that match, as in "sync_c >= 8".')
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Device = Annotated[str, typer.Option("--device", help="Where models run: auto, cpu, cuda, cuda:1, ...")]
+
+
+def _known_device(device: str) -> str:
+    from latentstore.encoders.runtime import check_device_name
+
+    check_device_name(device)
+    return device
+
+
+Device = Annotated[
+    str, typer.Option("--device", callback=_known_device, help="Where models run: auto, cpu, cuda, cuda:1, ...")
+]
 
 
 def storage(pairs: list[str] | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from latentstore.errors import LatentStoreError, ModelError
+from latentstore.errors import LatentStoreError, ModelError, UsageError
 
 
 class _Stopwatch:
@@ -50,7 +50,7 @@ def models_seconds() -> float:
 
 def check_device_name(device: str) -> None:
     if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:(0|[1-9]\d*))?", device):
-        raise ModelError(f"device {device!r} is unknown; use auto, cpu, cuda, cuda:N, mps or xpu")
+        raise UsageError(f"device {device!r} is unknown; use auto, cpu, cuda, cuda:N, mps or xpu")
 
 
 def resolve_device(device: str) -> str:

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -107,3 +111,11 @@ def test_info_and_ls_read_only_the_catalog(s3):
         assert len(run("ls", proxy.url, "--json", *s3_flags(proxy)).json) == 2
         assert {request.method for request in proxy.requests} == {"GET"}
         assert not any("/clips/" in request.path for request in proxy.requests)
+
+
+def test_text_that_the_locale_cannot_hold_is_escaped(tmp_path):
+    with ls.Writer(tmp_path / "store") as writer:
+        writer.add("猫", {"pose": np.arange(3)}, fps=25)
+    command = [sys.executable, "-m", "latentstore", "ls", tmp_path / "store"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=False)
+    assert (done.returncode, done.stderr) == (0, b"") and rb"\u732b" in done.stdout

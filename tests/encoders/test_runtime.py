@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from latentstore.encoders.registry import make_encoder
 from latentstore.encoders.runtime import models_seconds, resolve_device
-from latentstore.errors import ModelError
+from latentstore.errors import ModelError, UsageError
 from tests.encoders.driving import noise, vae
 from tests.support.models import save_umt5, save_vae
 
@@ -58,7 +58,7 @@ def test_code_that_a_model_folder_names_is_not_run(tmp_path):
 
 
 def test_bad_devices_are_named(vae_folder):
-    with pytest.raises(ModelError, match=r"'gpu' is unknown.*cuda:N"):
+    with pytest.raises(UsageError, match=r"'gpu' is unknown.*cuda:N"):
         make_encoder("vae", {"model": "dct"}, "gpu")
     with pytest.raises(ModelError, match=r"'cuda:99' is not available.*--device cpu"):
         make_encoder("vae", {"model": str(vae_folder("kl"))}, "cuda:99").encode_window(noise(1))
