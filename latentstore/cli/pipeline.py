@@ -121,11 +121,16 @@ class Pipeline:
         )
         name = re.sub(r"[^\w.-]+", "_", url.rstrip("/").rpartition("/")[2]) or "store"
         part = f".{shard[0]}of{shard[1]}" if self.shard else ""
-        failures = FailureLog(self.failures or Path(f"{name}{part}.failed.jsonl"))
+        failures = None if self.dry_run else FailureLog(self.failures or Path(f"{name}{part}.failed.jsonl"))
         for note in source.notes:
             say(f"note: {note}")
-        with contextlib.closing(source), contextlib.closing(failures), progress_bar() as bar:
-            observer = Terminal(bar, None if self.dry_run else failures, self.json)
+        if self.device not in ("auto", "cpu") and not maker.uses_models:
+            say(f"note: --device {self.device} has no effect, because this run has no models")
+        with (
+            contextlib.closing(source),
+            progress_bar() as bar,
+            contextlib.closing(Terminal(bar, failures, self.json)) as observer,
+        ):
             summary = (dry_run if self.dry_run else ingest)(run, observer)
         listed = observer.listed
         if self.json:

@@ -63,15 +63,35 @@ class Terminal:
         else:
             say(f"{summary.done:,}/{summary.total:,} clips: {counts}; ETA {eta}")
 
+    def done(self, item: Item) -> None:
+        if self._failures:
+            self._failures.clear(item)
+
     def failed(self, item: Item, cause: str) -> None:
         say(f"failed: clip {item.id!r}{'' if item.origin in cause else f' ({item.origin})'}: {cause}")
         if self._failures:
-            try:
+            with self._listing():
                 self._failures.add(item, cause)
-            except StorageError as error:
-                # A working directory that is read-only or full is no reason to stop encoding.
-                self._failures = None
-                say(f"warning: {error}; they are named here only. Choose another place with --failures")
+
+    def close(self) -> None:
+        if self._failures:
+            with self._listing():
+                self._failures.close()
+        if self._failures and self._failures.untried:
+            clips = count(self._failures.untried, "clip")
+            say(f"note: {self._failures.path} keeps {clips} that failed earlier, which this run did not try")
+
+    @contextlib.contextmanager
+    def _listing(self) -> Iterator[None]:
+        """A working directory that is read-only or full is no reason to stop encoding."""
+        try:
+            yield
+        except StorageError as error:
+            failures, self._failures = self._failures, None
+            say(f"warning: {error}; they are named here only. Choose another place with --failures")
+            if failures:
+                with contextlib.suppress(StorageError):
+                    failures.close()
 
     @property
     def listed(self) -> str | None:
@@ -121,6 +141,8 @@ def print_summary(run: Run, summary: Summary, dry: bool, failures: str | None) -
         out(f"{'Would remove' if dry else 'Removed'} {name} from {count(clips, 'clip')}; earlier versions keep it.")
     for name, clips in summary.replacing.items():
         out(f"{name}: readers keep the old encoder until {count(clips, 'more clip')} get the new one, or are removed.")
+    for name, clips in summary.withheld.items():
+        out(f"{name}: missing from {count(clips, 'finished clip')} until every clip has the new encoder.")
     if failures:
         out(f"The failed clips are listed in {failures}.")
     if summary.stopped:

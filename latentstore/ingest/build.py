@@ -149,7 +149,7 @@ def build_clip(
 
         def attempt(stale: list[str]) -> WritingBuild:
             build = WritingBuild(job, [n for n in stale if n not in job.borrowed], files, watch, depot, encoding)
-            for role in {role for name in build.names for role in job.outputs[name].needs if role in job.stamps}:
+            for role in job.files_for(build.names):
                 files.get(role)
             build.retime = job.length_in_doubt(digests)
             if build.names or build.retime or not job.live:
@@ -159,11 +159,12 @@ def build_clip(
 
         stale = job.stale(digests)
         build = attempt(stale)
-        carried = job.carried(digests, stale)
+        carried, withdrawn = job.carried(digests, stale), set()
         if job.live and any(build.facts[name] != getattr(job.live, name) for name in _TIMELINE):
             # Whatever runs in time was made for another clip length, and would be out of step.
             timed = [stream for stream in carried if not stream.spec.static]
             _refuse_others(job, build.facts, timed)
+            withdrawn = {stream.name for stream in timed if stream.encoder != job.encoders[stream.name]}
             if again := [stream.name for stream in timed if stream.encoder == job.encoders[stream.name]]:
                 stale += again
                 build = attempt(stale)
@@ -188,7 +189,7 @@ def build_clip(
             "write that again if it came from them"
         )
     lost = job.lost(stream.name for stream in record.streams)
-    return Outcome(record, made, tuple(dict.fromkeys(build.notes)), tuple(lost), refilmed)
+    return Outcome(record, made, tuple(dict.fromkeys(build.notes)), tuple(lost), tuple(sorted(withdrawn)), refilmed)
 
 
 def _refuse_others(job: Job, facts: Mapping[str, Any], timed: Sequence[StreamRecord]) -> None:

@@ -58,17 +58,13 @@ def dry_run(run: Run, observer: Observer) -> Summary:
     return summary
 
 
-def _roles(job: Job, stale: list[str]) -> set[str]:
-    return {role for name in stale for role in job.outputs[name].needs if role in job.stamps}
-
-
 def _remote_sizes(job: Job, stale: list[str]) -> list[int]:
-    return [size_in(job.stamps[role]) for role in _roles(job, stale) if "://" in job.item.inputs[role].url]
+    return [size_in(job.stamps[role]) for role in job.files_for(stale) if "://" in job.item.inputs[role].url]
 
 
 def _weight(job: Job, stale: list[str]) -> int:
     """What a clip's stored size is taken to be proportional to."""
-    return 1 + sum(size_in(job.stamps[role]) for role in _roles(job, stale))
+    return 1 + sum(size_in(job.stamps[role]) for role in job.files_for(stale))
 
 
 def _measure(run: Run, jobs: list[Job]) -> tuple[int, float, int]:

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from latentstore.errors import LatentStoreError, MediaError
-from latentstore.format.provenance import digest
-from latentstore.ingest.sources import Input
+from latentstore.ingest.sources import Input, paths
+from latentstore.ingest.sources.metadata import without_secrets
 from latentstore.storage.location import Location, locate, redact
 
 # One long video is often cut into many clips, and one mask serves them all.
@@ -24,7 +24,10 @@ _KEPT_FILES = 4
 
 
 def stamp_of(role: str, file: Input, storage_options: Mapping[str, Any]) -> str:
-    """Size and ETag or mtime, with the file's name: files unpacked from one archive can agree in the first two."""
+    """Size and ETag or mtime, with the file's whole path: files unpacked from one archive can agree in the first two.
+
+    A relative path would not do: `a/` and `b/` may each be given as the source. So a file that moves is read once more.
+    """
     stamp = file.stamp
     if stamp is None:
         with _as_clips_fault(role):
@@ -33,7 +36,8 @@ def stamp_of(role: str, file: Input, storage_options: Mapping[str, Any]) -> str:
         if info is None:
             raise MediaError(f"its {role} file {redact(file.url)} does not exist; check the path")
         stamp = info.stamp
-    return f"{stamp}:{digest(posixpath.basename(redact(file.url)))[:8]}"
+    place = without_secrets(file.url) if paths.is_url(file.url) else os.path.realpath(file.url)
+    return f"{stamp}:{hashlib.sha256(os.fsencode(place)).hexdigest()[:16]}"
 
 
 def size_in(stamp: str) -> int:

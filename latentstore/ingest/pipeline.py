@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator
 
 from latentstore.errors import ConflictError
+from latentstore.format.catalog import Catalog
 from latentstore.format.commit import COMMIT_CLIPS, COMMIT_SECONDS, Committer, create_store
 from latentstore.ingest.run import Observer, Run
 from latentstore.ingest.sharing import Sharing
@@ -42,9 +43,20 @@ def ingest(run: Run, observer: Observer) -> Summary:
             if not summary.failed or committer.catalog.version.recipe is None:
                 committer.commit([], run.action, run.recipe)
             summary.replacing = committer.promote()
+        summary.withheld = _withheld(committer.catalog)
         summary.version = committer.catalog.version.number
     summary.seconds = time.monotonic() - began
     return summary
+
+
+def _withheld(catalog: Catalog) -> dict[str, int]:
+    """For each stream that is being replaced, the clips that have it from the new encoder alone."""
+    counts = {}
+    for name, slot in catalog.schema.incoming.items():
+        old, new = (catalog.column(each.column("bytes")) for each in (catalog.schema.streams[name], slot))
+        if clips := old.filter(new.is_valid()).null_count:
+            counts[name] = clips
+    return counts
 
 
 @contextlib.contextmanager
@@ -78,6 +90,7 @@ class _Driver:
         self._pool: Pool | None = None
         self._released: collections.deque[Job] = collections.deque()
         self._finished: list[tuple[Job, Outcome]] = []
+        self._told_of_withdrawal = False
         self._oldest = 0.0  # when the first of them finished
 
     def work(self) -> None:
@@ -116,6 +129,7 @@ class _Driver:
         elif job.is_done():
             self._summary.skipped += 1
             self._summary.lacking.update([*job.lacking.items(), *job.known_lacks([]).items()])
+            self._observer.done(item)
         else:
             try:
                 # Before the work, not after it.
@@ -148,6 +162,13 @@ class _Driver:
             self._summary.model_seconds += outcome.model_seconds
             for note in outcome.notes:
                 self._observer.noted(job.item, note)
+            if outcome.withdrawn and not self._told_of_withdrawal:
+                self._told_of_withdrawal = True
+                self._observer.noted(
+                    job.item,
+                    f"its rate or length changes, so readers get no {', '.join(outcome.withdrawn)} from it, or from "
+                    "other clips like it, until the replacement is complete; earlier versions keep the old ones",
+                )
             if outcome.error is not None:
                 self._fail(job.item, outcome.error)
             elif outcome.record:
@@ -169,6 +190,8 @@ class _Driver:
             if job.item.id in refused:
                 self._count(job, outcome, -1)
                 self._fail(job.item, refused[job.item.id])
+            else:
+                self._observer.done(job.item)
         if not self._summary.stopped:
             self._committer.compact(only_if_due=True)
 

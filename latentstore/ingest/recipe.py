@@ -42,7 +42,7 @@ from latentstore.ingest.recipe_streams import (
 )
 from latentstore.ingest.recipe_tables import Table, apply_override, parse_toml, resolve_paths
 from latentstore.ingest.sources import paths
-from latentstore.ingest.sources.failures import without_secrets
+from latentstore.ingest.sources.metadata import without_secrets
 from latentstore.ingest.sources.text import decode_text
 from latentstore.storage.location import locate, redact
 from latentstore.store.names import check_stream_name

@@ -20,6 +20,9 @@ from latentstore.store.names import choices
 
 class Observer(Protocol):
     def progress(self, summary: Summary) -> None: ...
+    def done(self, item: Item) -> None:
+        """The store holds the clip, up to date: it was skipped, or has been committed."""
+
     def failed(self, item: Item, cause: str) -> None: ...
     def noted(self, item: Item, note: str) -> None: ...
     def planned(self, item: Item, work: str) -> None:

@@ -24,6 +24,7 @@ class Summary:
     removed: collections.Counter[str] = field(default_factory=collections.Counter)  # clips that lost each stream
     lacking: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)  # by stream and reason
     replacing: dict[str, int] = field(default_factory=dict)  # clips that a stream's new encoder has yet to reach
+    withheld: dict[str, int] = field(default_factory=dict)  # clips that lack a stream until its encoder is switched
     version: int | None = None
     seconds: float = 0.0
     model_seconds: float = 0.0

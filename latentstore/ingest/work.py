@@ -15,7 +15,7 @@ from latentstore.format.provenance import digest
 from latentstore.format.records import ClipRecord, StreamRecord
 from latentstore.ingest.maker import CAPTION, CUT, Output
 from latentstore.ingest.sources import Item
-from latentstore.ingest.sources.failures import without_secrets
+from latentstore.ingest.sources.metadata import without_secrets
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,10 @@ class Job:
         if item.caption is not None:
             known[CAPTION] = digest(item.caption)
         return known | {role: seen[role][1] for role, stamp in self.stamps.items() if seen.get(role, [""])[0] == stamp}
+
+    def files_for(self, names: Iterable[str]) -> set[str]:
+        """The roles of the files that these outputs are made from."""
+        return {role for name in names for role in self.outputs[name].needs if role in self.stamps}
 
     def inputs_of(self, name: str, digests: Mapping[str, str]) -> str | None:
         """The digest of all that a stream is made from; None while a file's own is unknown."""
@@ -142,6 +146,7 @@ class Outcome:
     made: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     lost: tuple[str, ...] = ()  # streams that the clip had, and no longer has
+    withdrawn: tuple[str, ...] = ()  # streams whose old encoder's data is out of step with the clip's new timeline
     refilmed: bool = False  # the id now stands for other pictures or sound
     error: str | None = None
     fatal: Exception | None = None  # every other clip would fail the same way

@@ -1,5 +1,6 @@
 """Running again does only what has changed. The encoders log their calls."""
 
+import json
 import os
 import shutil
 
@@ -175,9 +176,68 @@ def test_one_refusal_names_every_stream_that_needs_replace(project):
 def test_moved_and_touched_sources_are_compared_not_encoded(project):
     project.source = shutil.move(project.source, project.folder / "elsewhere")
     os.utime(project.source / "a.mp4", (1, 1))
-    assert counts(project.ingest()) == {"updated": 1, "skipped": 2}
+    assert counts(project.ingest()) == {"updated": 3}
     assert (calls(project.log), project.moved) == ([], set())
     assert counts(project.ingest()) == {"skipped": 3}
+
+
+@pytest.mark.parametrize("how", ["row", "folder", "link"])
+def test_another_file_of_the_same_name_size_and_mtime_is_not_taken_for_the_old_one(tmp_path, how):
+    clips = [write_video(tmp_path / name / "clip.mp4", numbered_frames([n])) for name, n in (("a", 1), ("b", 2))]
+    size = max(clip.stat().st_size for clip in clips) + 8
+    for number, clip in enumerate(clips, 1):
+        data = clip.read_bytes()
+        clip.write_bytes((data + (size - len(data)).to_bytes(4) + b"free").ljust(size, b"\0"))
+        os.utime(clip, (1, 1))
+        (tmp_path / "list.csv").write_text(f"id,video\nclip,{clip.parent.name}/clip.mp4\n")
+        (tmp_path / "clip.mp4").unlink(missing_ok=True)
+        (tmp_path / "clip.mp4").symlink_to(clip)
+        source = {"row": tmp_path / "list.csv", "folder": clip.parent, "link": tmp_path / "clip.mp4"}[how]
+        ingest(source, tmp_path / "store", "--recipe", "raw")
+        assert frame_numbers(ls.open(tmp_path / "store")["clip"].read()["frames"]) == [number]
+
+
+def test_a_replacement_at_another_rate_says_which_streams_readers_lack_meanwhile(project):
+    flags = [part for name in ("frames", "audio", "light") for part in ("--replace", name)]
+    hidden = (project.source / "c.mp4").rename(project.folder / "c.mp4")
+    result = project.ingest(*flags, fps=10)
+    assert result.err.count("readers get no audio, frames, light from it") == 1
+    assert result.json["withheld"] == {"frames": 2, "audio": 2, "light": 2}
+    assert ["frames" in project.store[name].streams for name in "abc"] == [False, False, True]
+    again = run("ingest", project.source, project.url, "--recipe", project.folder / "recipe.toml", *flags)
+    assert "frames: missing from 2 finished clips until" in again.out
+    hidden.rename(project.source / "c.mp4")
+    assert project.ingest(*flags, fps=10).json["withheld"] == {}
+    assert all("frames" in project.store[name].streams for name in "abc")
+
+
+def test_a_failure_stays_listed_until_its_clip_is_done(tmp_path):
+    source, url, listing = tmp_path / "clips", tmp_path / "store", tmp_path / "failed.jsonl"
+
+    def listed_after(source, *flags, status=0):
+        result = ingest(source, url, "--recipe", "raw", "--failures", listing, *flags, status=status)
+        return sorted(json.loads(line)["id"] for line in listing.read_text().splitlines()), result.err
+
+    write_video(source / "good.mp4", 2)
+    for name in "abc":
+        (source / f"{name}.mp4").touch()
+    assert listed_after(source, status=1)[0] == ["a", "b", "c"]
+    assert listed_after(source / "b.mp4", status=1)[0] == ["a", "b", "c"]
+    for name in "abc":
+        write_video(source / f"{name}.mp4", 2)
+    assert listed_after(source, "--dry-run")[0] == ["a", "b", "c"]
+    ids, said = listed_after(source / "a.mp4")
+    assert ids == ["b", "c"] and "keeps 2 clips that failed earlier" in said
+    ingest(source / "b.mp4", url, "--failures", tmp_path / "other.jsonl")
+    assert counts(ingest(listing, url)) == {"stored": 1, "skipped": 1}
+    assert not list(tmp_path.glob("*.jsonl*"))
+
+
+def test_a_device_is_checked_even_if_no_model_needs_it(tmp_path):
+    args = write_video(tmp_path / "a.mp4", 2), tmp_path / "store", "--recipe", "raw", "--device"
+    assert "device 'gpu' is unknown" in ingest(*args, "gpu", status=2).err
+    assert not (tmp_path / "store").exists()
+    assert "--device cuda:7 has no effect" in ingest(*args, "cuda:7").err
 
 
 def test_another_encoder_needs_replace_and_shows_only_once_complete(project):

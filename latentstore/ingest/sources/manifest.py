@@ -16,9 +16,9 @@ from latentstore.errors import UsageError
 from latentstore.ingest.sources import paths
 from latentstore.ingest.sources.cell_types import MISSING_MARKERS
 from latentstore.ingest.sources.cuts import format_seconds, parse_crop, parse_seconds
-from latentstore.ingest.sources.failures import FAILURE_KEY, without_secrets
+from latentstore.ingest.sources.failures import FAILURE_KEY
 from latentstore.ingest.sources.item import ROLES, Input, Item
-from latentstore.ingest.sources.metadata import json_value
+from latentstore.ingest.sources.metadata import json_value, without_secrets
 from latentstore.ingest.sources.rows import Row, column_name
 from latentstore.ingest.sources.tables import table_rows
 from latentstore.storage.location import locate, redact

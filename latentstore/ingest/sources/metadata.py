@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from latentstore.storage.redaction import redact
+
 
 def json_value(value: Any) -> Any:
     """`value` in JSON's types, without loss: NaN is null, and what JSON has no type for is text."""
@@ -31,6 +33,19 @@ def json_value(value: Any) -> Any:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return json_value(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def without_secrets(value: Any) -> Any:
+    """A JSON value whose URLs have no password or signature. Plain queries, like `watch?v=...`, are data and stay."""
+    if isinstance(value, str):
+        if "://" not in value:
+            return value
+        # `redact` cuts every query from a web address, but only signed ones from other schemes.
+        disguised = value.replace("://", "x://")
+        return value if redact(disguised) == disguised else redact(value)
+    if isinstance(value, Mapping):
+        return {key: without_secrets(child) for key, child in value.items()}
+    return [without_secrets(child) for child in value] if isinstance(value, list) else value
 
 
 class MetadataTypes:

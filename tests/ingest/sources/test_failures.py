@@ -2,7 +2,7 @@ import dataclasses
 import json
 from fractions import Fraction
 
-from latentstore.ingest.sources import FailureLog, Input, Item, open_source
+from latentstore.ingest.sources import FailureLog, Input, Item
 
 ITEMS = [
     Item(
@@ -30,6 +30,7 @@ def test_failures_read_back_as_the_same_clips_before_the_log_is_closed(tmp_path,
     again = listed(log.path, columns={"video": "path"})
     assert [dataclasses.replace(item, origin="") for item in again.values()] == ITEMS
     assert log.count == 2
+    log.close()
     assert json.loads(log.path.read_text().splitlines()[0])["latentstore_failure"]["cause"] == "cannot decode"
 
 
@@ -38,13 +39,24 @@ def test_no_failure_makes_no_file(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_log_can_replace_the_list_being_retried_without_losing_it(tmp_path, listed):
+def test_a_run_that_never_closes_the_log_leaves_each_failure_listed_once(tmp_path, listed):
     path = tmp_path / "f.jsonl"
-    log_all(path, ITEMS).close()
-    source = open_source(path)
-    log_all(path, list(source)[1:]).close()
-    assert list(listed(path)) == ["猫"]
-    assert [item.id for item in source] == list(listed(tmp_path / "previous.f.jsonl")) == [" 007 ", "猫"]
+    log_all(path, ITEMS[:1]).close()
+    path.write_bytes(path.read_bytes().rstrip())
+    log = log_all(path, ITEMS, "another cause")
+    assert list(listed(path)) == [" 007 ", "猫"]
+    log.close()
+    assert path.read_text().count("another cause") == len(path.read_text().splitlines()) == 2
+
+
+def test_a_file_that_is_no_list_of_failures_is_never_changed(tmp_path, write, listed):
+    theirs = '{"id": "猫", "audio": "a.wav"}\n'
+    path = write("f.jsonl", theirs)
+    log = FailureLog(path)
+    log.clear(ITEMS[1])
+    log.close()
+    log_all(path, ITEMS[:1]).close()
+    assert (list(listed(path)), (tmp_path / "previous.f.jsonl").read_text()) == ([" 007 "], theirs)
 
 
 def test_a_row_that_could_not_be_read_is_not_retried_as_if_it_were_whole(tmp_path, write, listed):
