@@ -28,6 +28,7 @@ def streams():
     shades = np.broadcast_to(np.arange(20, 230, 10, dtype=np.uint8)[:, None, None, None], (FRAMES, 17, 19, 3))
     return {
         "frames": ls.Stream(shades, codec="h264"),
+        "stills": ls.Stream(shades, codec="jpeg"),
         "masks": ls.Stream(counting(0, FRAMES, 4, 4, dtype=np.uint8) % 2),
         "raw": ls.Stream(counting(1, FRAMES, 3, dtype=np.int16), compress=False, chunk_rows=4),
         "wide": ls.Stream(counting(2, FRAMES, 300, dtype=np.float16)),
@@ -72,7 +73,9 @@ def check_whole(store):
     whole = clip.read(streams=set(written) - {"segments"})
     for name in ("masks", "raw", "wide", "audio", "text"):
         assert same_bits(whole[name], written[name].data), name
-    assert np.abs(whole["frames"].astype(int) - written["frames"].data).max() <= 2
+    for name in ("frames", "stills"):
+        assert np.abs(whole[name].astype(int) - written[name].data).max() <= 2
+        assert same_bits(zarr.open_array(clip.url(name), mode="r")[...], whole[name])
     assert whole["text_mask"].tolist() == [True] * 3 + [False] * 5
     assert same_bits(whole["boxes"], np.concatenate(written["boxes"].data))
     assert np.diff(whole["boxes_offsets"]).tolist() == [frame % 3 for frame in range(FRAMES)]
@@ -86,7 +89,6 @@ def check_whole(store):
 
     assert store.table("sync_c > 8 and kept")["id"].tolist() == ["all/timings"]
     assert store.stats("wide")["max"].tolist() == written["wide"].data.max(axis=0).tolist()
-    assert same_bits(zarr.open_array(clip.url("frames"), mode="r")[...], whole["frames"])
 
 
 def test_it_reads_whole_at_its_latest_and_its_tagged_version(url):
