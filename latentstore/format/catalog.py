@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -153,13 +153,6 @@ class Catalog:
         if name == "id":
             return self._live()["id"]
         return self.memo(["column", name, str(self._types[name])], lambda: self._gather(name))[name]
-
-    def scan(self, names: Sequence[str]) -> Iterator[pa.Table]:
-        """Columns of the live clips, a segment at a time and in no useful order. For columns too wide to keep."""
-        segments, numbers = self.index()
-        for at, segment in enumerate(self.segments):
-            if len(live := numbers[segments == at]):
-                yield segment.read({name: self._types[name] for name in names}).take(live)
 
     def newest_rows(self) -> pa.Table:
         """`id`, `generation`, `deleted`, `segment` and `row` of each id's newest row, sorted by id."""

@@ -5,7 +5,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
@@ -96,10 +96,26 @@ class Location:
             return
         try:
             self._backend().read_into(_checked(key), int(offset), buffers, size)
-        except ShortObjectError:
-            raise CorruptDataError(f"{self.url_of(key)} is cut short: it ends before byte {offset + size}") from None
         except Exception as error:
-            raise explain(error, "read", self.url_of(key)) from None
+            raise self._read_failure(error, key, offset + size) from None
+
+    def start_read(
+        self, key: str, offset: int, buffers: Sequence[Buffer], done: Callable[[Exception | None], None]
+    ) -> bool:
+        """Like `read_into`, without a thread that waits. Returns False, having done nothing, where that cannot be.
+
+        Otherwise `done` is called with the error or None, on another thread, and must not block.
+        """
+        size = total_size(buffers)
+
+        def ended(error: Exception | None) -> None:
+            done(error and self._read_failure(error, key, offset + size))
+
+        try:
+            start = getattr(self._backend(), "start_read", None)
+            return bool(start and size and offset >= 0 and start(_checked(key), offset, buffers, size, ended))
+        except Exception:
+            return False  # `read_into` retries it, or explains it.
 
     def put(self, key: str, data: bytes | Path) -> None:
         """Write an object from bytes or from a file. Readers see all of it or none."""
@@ -187,6 +203,11 @@ class Location:
         if self._has_answered:
             client.retrier.has_worked()
         return S3Backend(client, bucket, prefix)
+
+    def _read_failure(self, error: Exception, key: str, stop: int) -> Exception:
+        if isinstance(error, ShortObjectError):
+            return CorruptDataError(f"{self.url_of(key)} is cut short: it ends before byte {stop}")
+        return explain(error, "read", self.url_of(key))
 
     @contextlib.contextmanager
     def _explained(self, action: str, key: str) -> Iterator[None]:

@@ -26,6 +26,16 @@ def skip(buffers: Sequence[Buffer], count: int) -> list[Buffer]:
     return []
 
 
+def cut(buffers: Sequence[Buffer], first: int, stop: int) -> list[Buffer]:
+    """Bytes `[first, stop)` of `buffers`."""
+    pieces, size = [], stop - first
+    for buffer in skip(buffers, first):
+        if size and (view := memoryview(buffer)).nbytes:
+            pieces.append(view.cast("B")[:size])
+            size -= len(pieces[-1])
+    return pieces
+
+
 def fill(buffers: Sequence[Buffer], data: bytes | memoryview) -> list[Buffer]:
     """Copy `data` to the start of `buffers`, and return what is left of them."""
     source = memoryview(data)

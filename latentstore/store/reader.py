@@ -2,65 +2,84 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
+import itertools
 import math
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from latentstore.errors import CorruptDataError, NotFoundError, StorageError, UsageError
-from latentstore.format.chunks import CHECKSUM_BYTES, crc32c, decode_chunk
 from latentstore.format.dtypes import byte_view
 from latentstore.format.log import Version, raise_if_collected
-from latentstore.format.plan import Fetch, ReadPlan
-from latentstore.storage import process
+from latentstore.format.plan import ReadPlan
 from latentstore.storage.location import Location
-from latentstore.storage.machine import usable_cores
+from latentstore.storage.pools import waiting_threads, working_threads
+from latentstore.storage.scatter import cut
 from latentstore.store.recycler import common_recycler
+from latentstore.store.transfer import Transfer
 
 if TYPE_CHECKING:
     from latentstore.storage.cache import ChunkCache
 
-THREADS = 256  # Requests in flight per process. Threads start only when all others are busy.
+# Decoding less than this takes no longer than handing it to another thread.
+_LIGHT_BYTES = 512 << 10
 
-
-_Job = tuple[ReadPlan, Fetch, np.ndarray]
-
-
-def _pool() -> ThreadPoolExecutor:
-    return process.shared("read threads", lambda: ThreadPoolExecutor(THREADS, "latentstore-read"))
-
-
-def _decoders() -> threading.Semaphore:
-    """More video decoders than cores would only make every window finish late."""
-    return process.shared("video decoders", lambda: threading.Semaphore(usable_cores()))
+_Step = Callable[["Pending", Transfer], bool]  # True if it has finished the transfer, False if it has passed it on
 
 
 class Pending:
     """Reads under way. Once they are done, `arrived` is the `time.perf_counter()` at which the last byte came."""
 
-    def __init__(self, outputs: list[np.ndarray], futures: list[Future[float]]) -> None:
-        self._outputs, self._futures = outputs, futures
+    def __init__(self, reader: Reader, outputs: list[np.ndarray], transfers: list[Transfer]) -> None:
+        self._reader, self._outputs, self._transfers = reader, outputs, transfers
+        self._ended = itertools.count(1)
+        self._errors: dict[Transfer, BaseException] = {}
+        self._cancelled = False
+        self._under_way = threading.Lock()
+        self.done = not transfers
         self.arrived = 0.0
-
-    def done(self) -> bool:
-        return all(future.done() for future in self._futures)
+        if transfers:
+            self._under_way.acquire()
 
     def cancel(self) -> None:
-        """Drop the requests that have not begun. The others still write to their outputs."""
-        for future in self._futures:
-            future.cancel()
+        """Drop the work that has not begun. The rest still writes to its outputs."""
+        self._cancelled = True
 
     def result(self) -> list[np.ndarray]:
         """One array per plan. Even when it raises, nothing writes to the outputs afterwards."""
-        for future in self._futures:
-            future.exception()
-        self.arrived = max((future.result() for future in self._futures), default=0.0)
-        return self._outputs
+        with self._under_way:
+            if not self._errors:
+                return self._outputs
+        transfer = next(transfer for transfer in self._transfers if transfer in self._errors)
+        raise self._reader._explained(transfer, self._errors[transfer]) from None
+
+    def _run(self, step: _Step, transfer: Transfer) -> None:
+        try:
+            if self._cancelled:
+                raise CancelledError
+            if not step(self, transfer):
+                return
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            self._errors[transfer] = error
+        transfer.drop_memory()
+        if next(self._ended) == len(self._transfers):
+            self.done = True
+            self._under_way.release()
+
+    def _run_all(self, step: _Step, transfers: collections.deque[Transfer]) -> None:
+        """Several threads may share `transfers`."""
+        with contextlib.suppress(IndexError):
+            while True:
+                self._run(step, transfers.popleft())
 
 
 class Reader:
@@ -72,104 +91,115 @@ class Reader:
         self.latency = math.inf
 
     def read(self, plans: Sequence[ReadPlan]) -> list[np.ndarray]:
-        return self.submit(plans).result()
+        return self._submit(plans, [_allocate(plan) for plan in plans], alone=True).result()
 
-    def submit(self, plans: Sequence[ReadPlan], outputs: Sequence[np.ndarray] | None = None) -> Pending:
-        """Start reading, into `outputs` if given: one C-ordered array per plan, of its shape and item size."""
-        arrays = [_allocate(plan) for plan in plans] if outputs is None else list(outputs)
-        jobs: list[_Job] = []
-        padding = []
-        for plan, out in zip(plans, arrays, strict=True):
-            if (out.shape, out.itemsize) != (plan.shape, plan.dtype.itemsize) or not out.flags.c_contiguous:
-                raise UsageError(f"{plan.key!r} needs a C-ordered {plan.dtype} output of shape {plan.shape}")
-            if not out.size:
-                continue
-            rows = byte_view(out).reshape(len(out), -1)
-            for at, values in plan.known:
-                rows[at : at + len(values)] = byte_view(np.ascontiguousarray(values)).reshape(-1, rows.shape[1])
-            if plan.filled is not None and plan.filled < len(rows):
-                padding.append(rows[plan.filled :])
-            jobs += [(plan, fetch, rows[fetch.at : fetch.at + len(fetch.rows)]) for fetch in plan.fetches]
-        # A disk has no round trip to hide, and a caller with outputs has other windows under way. Waking a thread for
-        # each range would then only cost time.
-        together = self._location.local_path and outputs is not None and jobs
-        futures = [_pool().submit(self._run_all, some) for some in ([jobs] if together else [[job] for job in jobs])]
+    def submit(self, plans: Sequence[ReadPlan], outputs: Sequence[np.ndarray]) -> Pending:
+        """Start reading into `outputs`: one C-ordered array per plan, of its shape and item size."""
+        return self._submit(plans, list(outputs), alone=False)
+
+    def _submit(self, plans: Sequence[ReadPlan], outputs: list[np.ndarray], alone: bool) -> Pending:
+        transfers, padding = _prepare(plans, outputs)
+        pending = Pending(self, outputs, transfers)
+        queue = collections.deque(sorted(transfers, key=lambda transfer: -transfer.size))
+        if not self._location.local_path:
+            pending._run_all(self._start, queue)
+        elif queue:
+            # A disk has no round trip to hide, so waking a thread for each range would only cost time.
+            if not alone or len(queue) > 1:
+                waiting_threads().submit(pending._run_all, self._load, queue)
         for rows in padding:
             rows.fill(0)
-        return Pending(arrays, futures)
+        if alone:
+            pending._run_all(self._load, queue)
+        return pending
 
-    def _run_all(self, jobs: list[_Job]) -> float:
-        """Empties `jobs`, so that an output's memory can be lent again as soon as its reader has dropped it."""
-        try:
-            return max([self._run(*job) for job in jobs])
-        finally:
-            jobs.clear()
+    def _start(self, pending: Pending, transfer: Transfer) -> bool:
+        began, fetch = time.perf_counter(), transfer.fetch
 
-    def _run(self, plan: ReadPlan, fetch: Fetch, out: np.ndarray) -> float:
-        try:
-            return self._fill(plan, fetch, out)
-        except (NotFoundError, CorruptDataError) as error:
-            cause = str(error)
-            if isinstance(error, NotFoundError):
-                raise_if_collected(self._location, self._version)
-                cause = f"{self._location.url_of(fetch.key)} is missing"
-            raise CorruptDataError(
-                f"clip {plan.clip_id!r}, stream {plan.key!r}: {cause}; "
-                "`latentstore verify --deep` lists the damage and says how to redo it"
-            ) from None
-        except StorageError as error:
-            raise StorageError(f"clip {plan.clip_id!r}, stream {plan.key!r}: {error}") from None
+        def ended(error: Exception | None) -> None:
+            pending._run(functools.partial(self._received, began, error), transfer)
 
-    def _fill(self, plan: ReadPlan, fetch: Fetch, out: np.ndarray) -> float:
-        """`out` is uint8 `[rows, row_bytes]`. Returns the time at which the bytes had arrived."""
-        size, rows, count = fetch.chunk_rows, fetch.rows, len(fetch.sizes)
-        # Uncompressed chunks that are wanted whole go from the socket straight into the output.
-        first, stop = -(-rows.start // size), rows.stop // size
-        if plan.spec.codec != "raw" or rows.step != 1 or first >= stop:
-            first = stop = 0
-        others = [*range(first), *range(stop, count)]
-        scratch, bodies, at = common_recycler()(sum([fetch.sizes[n] for n in others])), [], 0
-        for n in others:
-            bodies.append(scratch[at : at + fetch.sizes[n] - CHECKSUM_BYTES])
-            at += fetch.sizes[n]
-        bodies[first:first] = out[first * size - rows.start :][: (stop - first) * size].reshape(-1, size * out.shape[1])
-        self._load(fetch, bodies)
-        arrived = time.perf_counter()
-        with _decoders() if plan.spec.codec == "h264" else contextlib.nullcontext():
-            for n in others:
-                # The wanted rows that lie before this chunk, and before the next.
-                before = len(range(rows.start, n * size, rows.step))
-                if wanted := rows[before : len(range(rows.start, (n + 1) * size, rows.step))]:
-                    local = range(wanted.start - n * size, wanted[-1] - n * size + 1, wanted.step)
-                    decode_chunk(bodies[n], plan.spec, size, local, out[before : before + len(wanted)])
-        return arrived
+        if self._cache or not self._location.start_read(fetch.key, fetch.offset, transfer.buffers, ended):
+            waiting_threads().submit(pending._run, self._load, transfer)
+        return False
 
-    def _load(self, fetch: Fetch, bodies: list[np.ndarray]) -> None:
-        """Fill each body with its chunk's checked bytes, from the cache where it has them."""
-        checksums = np.empty((len(bodies), CHECKSUM_BYTES), np.uint8)
-        buffers = bodies * 2
-        buffers[::2], buffers[1::2] = bodies, checksums
+    def _received(self, began: float, error: Exception | None, pending: Pending, transfer: Transfer) -> bool:
+        """Must not block."""
+        if error:
+            raise error
+        pending.arrived = time.perf_counter()
+        self.latency = min(self.latency, pending.arrived - began)
+        spec = transfer.plan.spec
+        if spec.codec == "raw" or (not spec.lossy and transfer.plan.nbytes < _LIGHT_BYTES):
+            return self._check_and_decode(pending, transfer)
+        working_threads().submit(pending._run, self._check_and_decode, transfer)
+        return False
 
-        def failing(chunks: Sequence[int]) -> list[int]:
-            expected = checksums.view("<u4")[:, 0].tolist()
-            return [n for n in chunks if crc32c(bodies[n]) != expected[n]]
+    def _check_and_decode(self, pending: Pending, transfer: Transfer) -> bool:
+        if not transfer.damaged():
+            return _decode(pending, transfer)
+        waiting_threads().submit(pending._run, functools.partial(self._load, tries=1), transfer)
+        return False
 
-        lacking: Sequence[int] = range(len(bodies))
-        name = f"{self._store}/{fetch.key}"
-        if self._cache and self._cache.read_into(name, fetch.offset, buffers) and not (lacking := failing(lacking)):
-            return
-        span = range(lacking[0], lacking[-1] + 1)
-        offset, pieces = fetch.offset + sum(fetch.sizes[: span.start]), buffers[2 * span.start : 2 * span.stop]
-        for _ in range(2):  # Once more, in case the bytes were damaged on their way.
-            began = time.perf_counter()
-            self._location.read_into(fetch.key, offset, pieces)
+    def _load(self, pending: Pending, transfer: Transfer, tries: int = 2) -> bool:
+        """The same on a thread that may block. It tries twice, in case the bytes were damaged on their way."""
+        fetch, cache = transfer.fetch, self._cache
+        offset, buffers, name = fetch.offset, transfer.buffers, f"{self._store}/{fetch.key}"
+        lacking: Sequence[int] = range(len(fetch.sizes))
+        if cache and cache.read_into(name, offset, buffers) and (lacking := transfer.damaged()):
+            first, stop = sum(fetch.sizes[: lacking[0]]), sum(fetch.sizes[: lacking[-1] + 1])
+            offset, buffers = offset + first, cut(buffers, first, stop)
+        while lacking:
+            if not tries:
+                at, url = fetch.offset + sum(fetch.sizes[: lacking[0]]), self._location.url_of(fetch.key)
+                raise CorruptDataError(f"the chunk at byte {at} of {url} fails its checksum")
+            tries, began = tries - 1, time.perf_counter()
+            self._location.read_into(fetch.key, offset, buffers)
             self.latency = min(self.latency, time.perf_counter() - began)
-            if not (lacking := failing(span)):
-                if self._cache:
-                    self._cache.write(name, offset, pieces)
-                return
-        at = fetch.offset + sum(fetch.sizes[: lacking[0]])
-        raise CorruptDataError(f"the chunk at byte {at} of {self._location.url_of(fetch.key)} fails its checksum")
+            if not (lacking := transfer.damaged()) and cache:
+                cache.write(name, offset, buffers)
+        pending.arrived = time.perf_counter()
+        if not transfer.plan.spec.lossy:
+            return _decode(pending, transfer)
+        working_threads().submit(pending._run, _decode, transfer)
+        return False
+
+    def _explained(self, transfer: Transfer, error: BaseException) -> BaseException:
+        where = f"clip {transfer.plan.clip_id!r}, stream {transfer.plan.key!r}"
+        if not isinstance(error, NotFoundError | CorruptDataError):
+            return StorageError(f"{where}: {error}") if isinstance(error, StorageError) else error
+        cause = str(error)
+        if isinstance(error, NotFoundError):
+            raise_if_collected(self._location, self._version)
+            cause = f"{self._location.url_of(transfer.fetch.key)} is missing"
+        remedy = "`latentstore verify --deep` lists the damage and says how to redo it"
+        return CorruptDataError(f"{where}: {cause}; {remedy}")
+
+
+def _decode(_: Pending, transfer: Transfer) -> bool:
+    transfer.decode()
+    return True
+
+
+def _prepare(plans: Sequence[ReadPlan], outputs: Sequence[np.ndarray]) -> tuple[list[Transfer], list[np.ndarray]]:
+    """Write the rows that need no request. Returns the transfers, and the rows that are to be zeros."""
+    transfers, padding = [], []
+    for plan, out in zip(plans, outputs, strict=True):
+        if (out.shape, out.itemsize) != (plan.shape, plan.dtype.itemsize) or not out.flags.c_contiguous:
+            raise UsageError(f"{plan.key!r} needs a C-ordered {plan.dtype} output of shape {plan.shape}")
+        if not out.size:
+            continue
+        rows = byte_view(out).reshape(len(out), -1)
+        for at, values in plan.known:
+            rows[at : at + len(values)] = byte_view(np.ascontiguousarray(values)).reshape(-1, rows.shape[1])
+        if plan.filled is not None and plan.filled < len(rows):
+            padding.append(rows[plan.filled :])
+        transfers += [Transfer(plan, fetch, rows[fetch.at : fetch.at + len(fetch.rows)]) for fetch in plan.fetches]
+    scratch, at = common_recycler()(sum([transfer.scratch_bytes for transfer in transfers])), 0
+    for transfer in transfers:
+        transfer.lay_out(scratch[at : at + transfer.scratch_bytes])
+        at += transfer.scratch_bytes
+    return transfers, padding
 
 
 def _allocate(plan: ReadPlan) -> np.ndarray:

@@ -345,7 +345,12 @@ class WindowDataset(Dataset):
         log.warning("served another window in place of a damaged one (%d this epoch): %s", so_far, message)
 
     def _checked(self, index: int) -> int:
-        index, size = operator.index(index), len(self)
+        try:
+            index, size = operator.index(index), len(self)
+        except TypeError:
+            raise UsageError(
+                f"a dataset takes one whole number as its index, not {index!r:.60}; for a clip by its id, use the store"
+            ) from None
         if not -size <= index < size:
             raise IndexError(f"index {index} is outside this dataset's {size} windows")
         return index % size

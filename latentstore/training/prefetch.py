@@ -78,11 +78,14 @@ class _Pipeline:
 
     def __init__(self, work: Work, epoch: int, steps: Iterable[Step], allocate: Allocate, scratch: Allocate) -> None:
         self._work, self._epoch, self._memory = work, epoch, (allocate, scratch)
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        # One for each thread, since waking the others in vain would have them all queue for the GIL.
+        self._planner, self._collator, self._user = (threading.Condition(self._lock) for _ in range(3))
         self._started: collections.deque[_Started | BaseException | None] = collections.deque()
         self._ready: collections.deque[tuple[Delivery, int] | BaseException | None] = collections.deque()
         self._bytes = self._batches = 0
-        self._closed, self._pid = False, os.getpid()
+        self._closed = self._out_of_room = False
+        self._pid = os.getpid()
         self._traffic = dataclasses.asdict(process.counters())
         self._threads = [
             threading.Thread(target=self._start_all, args=(steps,), name="latentstore-plan", daemon=True),
@@ -95,8 +98,8 @@ class _Pipeline:
 
     def wait(self) -> int | None:
         """The bytes of the next batch, once it is ready; None at the end."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._closed)
+        with self._lock:
+            self._user.wait_for(lambda: self._ready or self._closed)
             entry = self._ready[0] if self._ready else None
         if isinstance(entry, BaseException):
             raise entry
@@ -108,20 +111,22 @@ class _Pipeline:
         return entry[0]
 
     def release(self, nbytes: int) -> None:
-        with self._changed:
+        with self._lock:
             self._bytes -= nbytes
             self._batches -= 1
-            self._changed.notify_all()
+            if self._out_of_room:
+                self._planner.notify()
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return  # A forked child has none of the threads, and may have inherited the lock held.
         atexit.unregister(self.close)
-        with self._changed:
+        with self._lock:
             self._closed = True
             started = list(self._started)
             self._ready.clear()
-            self._changed.notify_all()
+            for waiting in (self._planner, self._collator, self._user):
+                waiting.notify()
         for entry in started:
             if isinstance(entry, _Started):
                 entry.job.read.cancel()
@@ -137,9 +142,9 @@ class _Pipeline:
                     break
         except BaseException as error:
             end = error
-        with self._changed:
+        with self._lock:
             self._started.append(end)
-            self._changed.notify_all()
+            self._collator.notify()
 
     def _start(self, step: Step) -> bool:
         began, order = time.perf_counter(), self._work.order
@@ -148,21 +153,23 @@ class _Pipeline:
         indices = order.indices(self._epoch, step.bucket, places or [step.first])
         job = Job(self._work.dataset, self._epoch, indices, stacked=True)
         nbytes = job.read.nbytes
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._has_room(nbytes))
+        with self._lock:
+            self._out_of_room = True
+            self._planner.wait_for(lambda: self._closed or self._has_room(nbytes))
+            self._out_of_room = False
             # Nobody tells of a batch that arrives behind a slow one, so this looks for itself.
             while not self._closed and self._link_is_full():
-                self._changed.wait(_POLL_SECONDS)
+                self._planner.wait(_POLL_SECONDS)
             if self._closed:
                 return False
             self._bytes += nbytes
             self._batches += 1
         job.start(*self._memory)
-        with self._changed:
+        with self._lock:
             if self._closed:
                 job.read.cancel()
             self._started.append(_Started(step, job, len(places), began, nbytes))
-            self._changed.notify_all()
+            self._collator.notify()
         return True
 
     def _has_room(self, nbytes: int) -> bool:
@@ -186,24 +193,26 @@ class _Pipeline:
                 pass
         except BaseException as error:
             end = error
-        with self._changed:
+        with self._lock:
             self._ready.append(end)
-            self._changed.notify_all()
+            self._user.notify()
 
     def _finish_next(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._started or self._closed)
+        with self._lock:
+            self._collator.wait_for(lambda: self._started or self._closed)
             entry = None if self._closed else self._started[0]
         if isinstance(entry, BaseException):
             raise entry
         if entry is None:
             return False
         ready = self._deliver(entry), entry.nbytes
-        with self._changed:
+        with self._lock:
             self._started.popleft()
             self._ready.append(ready)
             del entry, ready  # Before the user can have the batch, so that theirs is the last reference.
-            self._changed.notify_all()
+            self._user.notify()
+            if not self._out_of_room:
+                self._planner.notify()
         return True
 
     def _deliver(self, entry: _Started) -> Delivery:

@@ -106,7 +106,7 @@ class BatchRead:
             self._pending.append(clip._reader.submit(plans, outputs))
 
     def done(self) -> bool:
-        return all(pending.done() for pending in self._pending)
+        return all(pending.done for pending in self._pending)
 
     def wait(self) -> dict[int, CorruptDataError]:
         """The damage that was found, by window. Other errors are raised."""

@@ -46,6 +46,22 @@ def test_damage_on_s3_names_clip_and_stream(s3, harm):
         clip.read(0, 5)
 
 
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_flip_anywhere_in_a_run_of_chunks_is_caught_and_located(tmp_path, compress):
+    values = np.random.default_rng(0).integers(0, 255, (24, 5), np.uint8)
+    with ls.Writer(tmp_path) as writer:
+        writer.add("c", {"x": ls.Stream(values, compress=compress, chunk_rows=4)}, fps=25)
+    clip = ls.open(tmp_path)["c"]
+    path = shard_file(clip, "x")
+    chunk = (path.stat().st_size - 6 * 16 - 4) // 6  # Noise does not shrink, so all are of one size.
+    for at in range(6 * chunk):
+        flip_byte(path, at)
+        with pytest.raises(ls.CorruptDataError, match=f"chunk at byte {at // chunk * chunk} "):
+            clip.read(2, 20)
+        flip_byte(path, at)
+    assert np.array_equal(clip.read(2, 20)["x"], values[2:22])
+
+
 def test_a_zeroed_shard_is_damage_even_where_the_data_is_zeros(tmp_path):
     with ls.Writer(tmp_path) as writer:
         writer.add("c", {"x": ls.Stream(np.zeros((4, 8)), compress=False)}, fps=25)

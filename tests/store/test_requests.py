@@ -1,6 +1,7 @@
 """What reading costs, counted by a proxy in front of a real S3 server."""
 
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -49,6 +50,14 @@ def test_a_windows_ranges_are_in_flight_together(proxy):
     proxy.delay = 0.3
     store["c1"].read(40, 17)
     assert proxy.peak_in_flight == 5
+
+
+def test_requests_in_flight_take_no_thread_each(proxy):
+    loader = ls.WindowLoader(ls.WindowDataset(opened(proxy), 17, epoch_size=16), batch_size=8)
+    proxy.delay, before = 0.3, set(threading.enumerate())
+    assert len(list(loader)) == 2
+    assert proxy.peak_in_flight > 40
+    assert not [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("latentstore-read")]
 
 
 def test_opening_lists_only_the_log(proxy):

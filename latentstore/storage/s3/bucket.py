@@ -5,12 +5,13 @@ read, and return short ranges without complaint.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from latentstore.storage.backend import Buffer, ObjectInfo, ShortObjectError
 from latentstore.storage.failures import Kind, ReplyError, classify, reply_of
+from latentstore.storage.pools import waiting_threads
 from latentstore.storage.process import count
 from latentstore.storage.s3.client import Client
 from latentstore.storage.s3.direct import RangeRead, UnusualError
@@ -31,7 +32,30 @@ class S3Backend:
         return self._retry(self._client.get_once, self._bucket, self._root + key, _whole_body)[1]
 
     def read_into(self, key: str, offset: int, buffers: Sequence[Buffer], size: int) -> None:
-        self._retry(self._read_once, RangeRead(self._root + key, offset, buffers, size))
+        self._retry(self._read_once, RangeRead(self._root + key, offset, buffers, size), [])
+
+    def start_read(
+        self, key: str, offset: int, buffers: Sequence[Buffer], size: int, done: Callable[[Exception | None], None]
+    ) -> bool:
+        """The first attempt takes no thread. False if the direct path is not open."""
+        if (route := self._client.route(self._bucket)) is None:
+            return False
+        read = RangeRead(self._root + key, offset, buffers, size)
+
+        def attempted(error: Exception | None) -> None:
+            if error is None:
+                self._client.strikes = 0
+                done(None)
+                return
+            try:
+                retries = waiting_threads().submit(self._retry, self._read_once, read, [error])
+            except RuntimeError:  # The interpreter is ending.
+                done(error)
+            else:
+                retries.add_done_callback(lambda future: done(future.exception()))  # type: ignore[arg-type]
+
+        read.start(route, attempted)
+        return True
 
     def put(self, key: str, data: bytes | Path, exclusive: bool) -> bool:
         return upload(self._client, self._target(key), data, exclusive)
@@ -111,12 +135,14 @@ class S3Backend:
         while not self._retry(advance):
             pass
 
-    def _read_once(self, read: RangeRead) -> None:
+    def _read_once(self, read: RangeRead, failed: list[Exception]) -> None:
+        """An error in `failed` stands for an attempt that has been made already."""
         client, bucket = self._client, self._bucket
-        route = client.route(bucket)
-        if route is None:
-            return self._read_through_s3fs(read)
         try:
+            if failed:
+                raise failed.pop()
+            if (route := client.route(bucket)) is None:
+                return self._read_through_s3fs(read)
             read.attempt(route)
         except UnusualError:
             client.forget(bucket)

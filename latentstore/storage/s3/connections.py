@@ -1,94 +1,94 @@
-"""Keep-alive HTTP connections that receive straight into the caller's buffers, and duplicates for stragglers."""
+"""Keep-alive connections that never block, and that receive straight into the caller's buffers."""
+
+from __future__ import annotations
 
 import collections
 import contextlib
-import select
+import functools
 import socket
 import ssl
-import struct
+import sys
+import threading
 import time
 from collections.abc import Sequence
+from typing import Protocol
 
 from latentstore.storage.backend import Buffer
 from latentstore.storage.failures import UnreachableError
 from latentstore.storage.options import Tuning
-from latentstore.storage.process import count
+from latentstore.storage.process import shared
+from latentstore.storage.s3.hedging import Hedging
+from latentstore.storage.s3.pump import Pump
 from latentstore.storage.scatter import IOV_MAX
 
-# Enough for a reply's head, or a whole small reply. Body bytes that arrive with the head are copied once more.
+# Enough for a reply's head, or a whole small reply, or a TLS record. Body bytes that come with the head are copied.
 _FIRST_READ_BYTES = 16384
-_LONGEST_HEAD_BYTES = 65536
+# Waking for every packet of a large body doubles the CPU it takes. Only Linux grows a socket's buffer to fit the mark.
+_WAKE_BYTES = 1 << 20 if sys.platform == "linux" else 1
 # S3 closes a connection after about 20 idle seconds.
 _IDLE_SECONDS = 15.0
-_MOST_IDLE_CONNECTIONS = 256
+_MOST_CONNECTIONS = 256
 
-_EARLIEST_HEDGE_SECONDS = 0.12
-_HEDGE_AFTER_MEDIANS = 3
-_HEDGE_SHARE = 0.05
-_HEDGE_BURST = 8.0
-_HEDGE_CONNECT_SECONDS = 1.0
-_SAMPLES_PER_ESTIMATE = 8
+
+class User(Protocol):
+    """A request, as a pool sees it. None of these raise."""
+
+    @property
+    def answered(self) -> bool: ...
+    def connected(self, connection: Connection) -> None: ...
+    def unconnected(self, error: Exception) -> None: ...
+    def readable(self, connection: Connection) -> None: ...
+    def tick(self, now: float) -> None: ...
 
 
 class Connection:
-    """Plain HTTP. Any wait longer than `stall_seconds` raises an `OSError`."""
+    """Plain HTTP."""
 
-    def __init__(self, sock: socket.socket, stall_seconds: float) -> None:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
         self.socket = sock
-        self.idle_since = 0.0
-        self.poller = select.poll()
-        self.poller.register(sock, select.POLLIN)
-        self._stall_seconds = stall_seconds
-        self._limit_waits()
+        self.user: User | None = None
+        self.idle_since: float | None = None  # None until it has served a request
+        self._mark = 1
 
-    def _limit_waits(self) -> None:
-        # A Python timeout would make the socket non-blocking, and MSG_WAITALL then returns after every packet.
-        self.socket.settimeout(None)
-        limit = struct.pack("ll", *divmod(max(1, int(self._stall_seconds * 1e6)), 1_000_000))
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+    def send(self, request: bytes) -> None:
+        self.wake_for(1)
+        if self.socket.send(request) < len(request):  # An idle socket has room for far more than any request.
+            raise ConnectionError("the request was not sent whole")
 
     def receive(self) -> bytes:
-        if data := self.socket.recv(_FIRST_READ_BYTES):
-            return data
-        raise ConnectionResetError("the server closed the connection")
-
-    def receive_ready(self) -> bytes | None:
-        """Once the socket is readable: the reply's first bytes, or None if it was a false alarm."""
-        return self.receive()
-
-    def receive_head(self, data: bytes) -> tuple[bytes, memoryview]:
-        """Given a reply's first bytes: its head, up to the last header's line end, and the body so far."""
-        while (end := data.find(b"\r\n\r\n")) < 0:
-            if len(data) > _LONGEST_HEAD_BYTES:
-                raise ConnectionError("the reply is not HTTP")
-            data += self.receive()
-        return data[: end + 2], memoryview(data)[end + 4 :]
+        """What has arrived, which may be nothing."""
+        try:
+            data = self.socket.recv(_FIRST_READ_BYTES)
+        except (BlockingIOError, ssl.SSLWantReadError):  # Session tickets make a socket readable too.
+            return b""
+        if not data:
+            raise ConnectionResetError("the server closed the connection")
+        return data
 
     def receive_into(self, buffers: Sequence[Buffer]) -> int:
-        """Fill as much of `buffers` as arrives before a stall or a cut; 0 means that the connection has ended."""
-        return self.socket.recvmsg_into(buffers[:IOV_MAX], 0, socket.MSG_WAITALL)[0]
+        """Fill `buffers` with as much as has arrived, and return the count."""
+        try:
+            count = self.socket.recvmsg_into(buffers[:IOV_MAX])[0]
+        except BlockingIOError:
+            return 0
+        if not count:
+            raise ConnectionResetError("the reply was cut short")
+        return count
+
+    def wake_for(self, size: int) -> None:
+        """Count as readable only once `size` more bytes, or a good many, have come."""
+        if (mark := max(1, min(size, _WAKE_BYTES))) != self._mark:
+            self._mark = mark
+            with contextlib.suppress(OSError):
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
 
 
 class TlsConnection(Connection):
     socket: ssl.SSLSocket
 
-    def _limit_waits(self) -> None:
-        self.socket.settimeout(self._stall_seconds)
-
-    def receive_ready(self) -> bytes | None:
-        # Session tickets make a socket readable too.
-        self.socket.settimeout(0)
-        try:
-            return self.receive()
-        except ssl.SSLWantReadError:
-            return None
-        finally:
-            self._limit_waits()
-
     def receive_into(self, buffers: Sequence[Buffer]) -> int:
-        read = self.socket.read
-        done = 0
+        read, done = self.socket.read, 0
         try:
             for buffer in buffers:
                 view = memoryview(buffer)
@@ -98,129 +98,126 @@ class TlsConnection(Connection):
                 while at < size:
                     got: int = read(size - at, view[at:])  # type: ignore[assignment]
                     if not got:
-                        return done
+                        raise ConnectionResetError("the reply was cut short")
                     at += got
                     done += got
+        except ssl.SSLWantReadError:
+            pass
         except OSError:
-            if not done:
+            if not done:  # Otherwise the next call meets it again, and these bytes are kept.
                 raise
         return done
 
+    def wake_for(self, size: int) -> None:
+        super().wake_for(size - 2 * _FIRST_READ_BYTES)  # OpenSSL may already hold most of a record.
+
 
 class Pool:
-    """Connections to one server. Threads share it without a lock: a deque's operations are atomic, and a race
-    on the hedging figures costs at most a duplicate more or less.
-    """
+    """Connections to one server. Once built, it belongs to the pump's thread."""
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, tuning: Tuning) -> None:
-        self._host, self._port, self._tls, self._tuning = host, port, tls, tuning
-        self._idle: collections.deque[Connection] = collections.deque()
-        self._waits: collections.deque[float] = collections.deque(maxlen=64)
-        self._timed = 0
-        self._hedge_after: float | None = None
-        self._hedge_credit = _HEDGE_BURST / 2
+        self._host, self._port, self._tls = host, port, tls
+        self.stall_seconds = tuning.stall_seconds
+        self.hedging = Hedging(tuning.hedge)
+        self.pump = shared("pump", Pump)
+        self.users: set[User] = set()  # They join and leave by themselves.
+        self._idle: list[Connection] = []
+        self._waiting: collections.deque[User] = collections.deque()
+        self._open = self._opening = 0
 
-    def send(self, request: bytes) -> tuple[Connection, bytes]:
-        """Returns the connection that answered and the first bytes of its reply. Release or close it."""
-        if connection := self._take_idle():
-            try:
-                return self._exchange(connection, request)
-            except (ConnectionError, ssl.SSLError):
-                count(retries=1)  # The server had probably closed it; that is no reason to pause.
-        return self._exchange(self._connect(self._tuning.stall_seconds), request)
+    def acquire(self, user: User) -> None:
+        """Have `connected` or `unconnected` called, unless the user is answered first."""
+        self.pump.tickers.add(self._tick)
+        if self._idle:
+            _lend(self._idle.pop(), user)
+        else:
+            self._waiting.append(user)
+            self._open_more()
 
     def release(self, connection: Connection) -> None:
         """Keep a connection whose reply has been read to the end."""
-        connection.idle_since = time.monotonic()
-        if len(self._idle) < _MOST_IDLE_CONNECTIONS:
-            self._idle.append(connection)
+        connection.user, connection.idle_since = None, time.monotonic()
+        self._offer(connection)
+
+    def close(self, connection: Connection) -> None:
+        connection.user = None
+        self.pump.unwatch(connection.socket)
+        connection.socket.close()
+        self._open -= 1
+        self._open_more()
+
+    def _offer(self, connection: Connection) -> None:
+        if user := self._next_waiting():
+            _lend(connection, user)
         else:
-            connection.socket.close()
+            connection.idle_since = time.monotonic()
+            self._idle.append(connection)
 
-    def _take_idle(self) -> Connection | None:
-        try:
-            while time.monotonic() - (connection := self._idle.pop()).idle_since > _IDLE_SECONDS:
-                connection.socket.close()
-        except IndexError:
-            return None
-        return connection
-
-    def _connect(self, timeout: float) -> Connection:
-        try:
-            sock = socket.create_connection((self._host, self._port), timeout)
-        except OSError as error:
-            raise UnreachableError(f"{self._host}:{self._port}: {error}") from error
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if self._tls:
-            return TlsConnection(self._tls.wrap_socket(sock, server_hostname=self._host), self._tuning.stall_seconds)
-        return Connection(sock, self._tuning.stall_seconds)
-
-    def _exchange(self, connection: Connection, request: bytes) -> tuple[Connection, bytes]:
-        count(1)
-        try:
-            connection.socket.sendall(request)
-            began = time.monotonic()
-            patience = self._hedge_after
-            data: bytes | None
-            if patience is None:
-                data = connection.receive()
-            else:
-                data = connection.receive_ready() if connection.poller.poll(1000 * patience) else None
-            if data is None:
-                connection, data = self._race(connection, request, began)
-        except BaseException:
-            connection.socket.close()
-            raise
-        if self._tuning.hedge:
-            self._record(time.monotonic() - began)
-        return connection, data
-
-    def _race(self, first: Connection, request: bytes, began: float) -> tuple[Connection, bytes]:
-        """Wait on a slow request and one duplicate of it. Only the winner's body is ever read."""
-        racers = {first.socket.fileno(): first}
-        hedge_at: float | None = began + (self._hedge_after or 0)
-        give_up = began + self._tuning.stall_seconds
-        try:
-            while True:
-                poller = select.poll()
-                for descriptor in racers:
-                    poller.register(descriptor, select.POLLIN)
-                ready = poller.poll(1000 * max(0, min(hedge_at or give_up, give_up) - time.monotonic()))
-                for descriptor, _ in ready:
-                    try:
-                        if data := racers[descriptor].receive_ready():
-                            return racers.pop(descriptor), data
-                    except OSError:
-                        racers.pop(descriptor).socket.close()
-                        if not racers:
-                            raise
-                if time.monotonic() >= give_up:
-                    raise TimeoutError(f"no reply in {self._tuning.stall_seconds:g} s")
-                if hedge_at and time.monotonic() >= hedge_at:
-                    hedge_at = None
-                    if second := self._duplicate(request):
-                        racers[second.socket.fileno()] = second
-        finally:
-            for loser in racers.values():
-                loser.socket.close()
-
-    def _duplicate(self, request: bytes) -> Connection | None:
-        if self._hedge_credit < 1:
-            return None
-        self._hedge_credit -= 1
-        with contextlib.suppress(OSError):
-            connection = self._take_idle() or self._connect(_HEDGE_CONNECT_SECONDS)
-            connection.socket.sendall(request)
-            count(1, hedges=1)
-            return connection
+    def _next_waiting(self) -> User | None:
+        while self._waiting:
+            if not (user := self._waiting.popleft()).answered:
+                return user
         return None
 
-    def _record(self, wait: float) -> None:
-        self._waits.append(wait)
-        self._timed += 1
-        if self._timed >= _SAMPLES_PER_ESTIMATE:
-            self._timed = 0
-            self._hedge_credit = min(_HEDGE_BURST, self._hedge_credit + _HEDGE_SHARE * _SAMPLES_PER_ESTIMATE)
-            waits = sorted(self._waits)
-            patience = max(_EARLIEST_HEDGE_SECONDS, _HEDGE_AFTER_MEDIANS * waits[len(waits) // 2])
-            self._hedge_after = min(patience, self._tuning.stall_seconds)
+    def _open_more(self) -> None:
+        while self._opening < len(self._waiting) and self._open + self._opening < _MOST_CONNECTIONS:
+            self._opening += 1
+            try:
+                threading.Thread(target=self._connect, name="latentstore-connect", daemon=True).start()
+            except RuntimeError as error:
+                self.pump.call(functools.partial(self._opened, error))
+
+    def _connect(self) -> None:
+        """On a thread of its own, since looking up a name blocks."""
+        result: Connection | Exception
+        try:
+            try:
+                sock = socket.create_connection((self._host, self._port), self.stall_seconds)
+            except OSError as error:
+                raise UnreachableError(f"{self._host}:{self._port}: {error}") from error
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tls = self._tls
+            result = TlsConnection(tls.wrap_socket(sock, server_hostname=self._host)) if tls else Connection(sock)
+        except Exception as error:
+            result = error
+        self.pump.call(functools.partial(self._opened, result))
+
+    def _opened(self, result: Connection | Exception) -> None:
+        self._opening -= 1
+        if isinstance(result, Connection):
+            try:
+                self.pump.watch(result.socket, functools.partial(self._readable, result))
+            except OSError as error:
+                result.socket.close()
+                result = error
+            else:
+                self._open += 1
+                self._offer(result)
+                return
+        if user := self._next_waiting():
+            user.unconnected(result)
+        self._open_more()
+
+    def _readable(self, connection: Connection) -> None:
+        if connection.user:
+            connection.user.readable(connection)
+        elif connection in self._idle:  # If not, it was closed since the pump woke.
+            with contextlib.suppress(OSError):
+                if not connection.receive():
+                    return
+            self._idle.remove(connection)
+            self.close(connection)
+
+    def _tick(self, now: float) -> bool:
+        for user in list(self.users):
+            user.tick(now)
+        while self._idle and now - (self._idle[0].idle_since or 0) > _IDLE_SECONDS:
+            self.close(self._idle.pop(0))
+        if not (self.users or self._open or self._opening):
+            self.pump.tickers.discard(self._tick)
+        return bool(self.users)
+
+
+def _lend(connection: Connection, user: User) -> None:
+    connection.user = user
+    user.connected(connection)

@@ -4,10 +4,11 @@ This handles the plain case only, and strictly. Whatever else a server does rais
 asks s3fs instead.
 """
 
+import queue
 import re
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -15,6 +16,7 @@ from latentstore.storage.backend import Buffer, ShortObjectError
 from latentstore.storage.failures import Kind, ReplyError, classify
 from latentstore.storage.process import count
 from latentstore.storage.s3.connections import Connection, Pool
+from latentstore.storage.s3.exchange import Exchange
 from latentstore.storage.s3.signing import Signer
 from latentstore.storage.scatter import fill, skip
 
@@ -23,7 +25,7 @@ _LENGTH = re.compile(rb"\ncontent-length:[ \t]*(\d+)[ \t]*\r")
 _RANGE = re.compile(rb"\ncontent-range:[ \t]*bytes (\d+)-(\d+)/(\d+)[ \t]*\r")
 _ETAG = re.compile(rb"\netag:([^\r]*)")
 _CODE = re.compile(rb"<Code>(\w+)</Code>")
-_LONGEST_ERROR_BYTES = 65536
+_LONGEST_HEAD_BYTES = _LONGEST_ERROR_BYTES = 65536
 
 
 class UnusualError(Exception):
@@ -47,45 +49,61 @@ class RangeRead:
 
     def __init__(self, key: str, offset: int, buffers: Sequence[Buffer], size: int) -> None:
         self.key, self.offset, self.buffers, self.size = key, offset, buffers, size
+        self.missing: int | None = None
+        self.reusable = False
         self._done = 0
-        self._first_head = b""
+        self._left: Sequence[Buffer] = ()
+        self._data = self._first_head = b""
 
-    def attempt(self, route: Route) -> None:
+    def start(self, route: Route, done: Callable[[Exception | None], None]) -> None:
+        """Begin an attempt. `done` gets its error or None, and must not block."""
+        self.missing, self._data = None, b""
         first, last = self.offset + self._done, self.offset + self.size - 1
         request = route.signer.request(route.base + quote(self.key), first, last, time.time())
-        try:
-            connection, data = route.pool.send(request)
-            try:
-                reusable = self._receive(connection, data, first, last)
-            except BaseException:
-                connection.socket.close()
-                raise
-        except ssl.SSLCertVerificationError as error:
-            raise UnusualError from error
-        except BlockingIOError:
-            raise TimeoutError("the server stalled") from None
-        except (ConnectionError, TimeoutError):
-            raise
-        except OSError as error:
-            raise ConnectionError(str(error)) from error
-        if reusable:
-            route.pool.release(connection)
-        else:
-            connection.socket.close()
+        Exchange(route.pool, request, self, lambda error: done(error and _translated(error)))
 
-    def _receive(self, connection: Connection, data: bytes, first: int, last: int) -> bool:
-        """Read the reply into the buffers. Returns whether the connection can take another request."""
-        head, body = connection.receive_head(data)
-        head = head.lower()
+    def attempt(self, route: Route) -> None:
+        outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        self.start(route, outcome.put)
+        if error := outcome.get():
+            raise error
+
+    def take_head(self, data: bytes) -> None:
+        data = self._data = self._data + data
+        if (end := data.find(b"\r\n\r\n")) < 0:
+            if len(data) > _LONGEST_HEAD_BYTES:
+                raise ConnectionError("the reply is not HTTP")
+            return
+        head, body = data[: end + 2].lower(), memoryview(data)[end + 4 :]
         if not head.startswith((b"http/1.1 206", b"http/1.0 206")):
-            raise _refusal(connection, head, bytes(body))
+            if error := _refusal(head, bytes(body)):
+                raise error
+            return
+        self._check(head, len(body))
+        self.reusable = head.startswith(b"http/1.1") and b"\nconnection: close" not in head
+        self._left = fill(skip(self.buffers, self._done), body)
+        self._advance(len(body))
+
+    def take_body(self, connection: Connection) -> int:
+        if got := connection.receive_into(self._left):
+            self._advance(got)
+            self._left = skip(self._left, got) if self.missing else ()
+        return got
+
+    def _advance(self, got: int) -> None:
+        self._done += got
+        self.missing = self.size - self._done
+        count(size=got)
+
+    def _check(self, head: bytes, received: int) -> None:
+        first, last = self.offset + self._done, self.offset + self.size - 1
         length, span = _LENGTH.search(head), _RANGE.search(head)
         if not length or not span or b"\ntransfer-encoding:" in head or int(span[1]) != first:
             raise UnusualError
         if int(span[3]) <= last:
             raise ShortObjectError
         wanted = last + 1 - first
-        if int(span[2]) != last or int(length[1]) != wanted or len(body) > wanted:
+        if int(span[2]) != last or int(length[1]) != wanted or received > wanted:
             raise UnusualError
         if not self._done:
             self._first_head = head
@@ -93,31 +111,27 @@ class RangeRead:
             self._done = 0
             raise ConnectionError("the object was replaced during the read")
 
-        before = self._done
-        try:
-            left = fill(skip(self.buffers, before) if before else self.buffers, body)
-            self._done += len(body)
-            while self._done < self.size:
-                got = connection.receive_into(left)
-                if not got:
-                    raise ConnectionResetError("the reply was cut short")
-                self._done += got
-                if self._done < self.size:
-                    left = skip(left, got)
-        finally:
-            count(size=self._done - before)
-        return head.startswith(b"http/1.1") and b"\nconnection: close" not in head
 
-
-def _refusal(connection: Connection, head: bytes, body: bytes) -> Exception:
+def _refusal(head: bytes, body: bytes) -> Exception | None:
+    """None while some of the body is still to come."""
     status = int(head[9:12]) if head.startswith(b"http/1.") and head[9:12].isdigit() else 0
     if status == 416:
         return ShortObjectError()
     if status < 400:
         return UnusualError()
-    if length := _LENGTH.search(head):
-        while len(body) < min(int(length[1]), _LONGEST_ERROR_BYTES):
-            body += connection.receive()
+    if (length := _LENGTH.search(head)) and len(body) < min(int(length[1]), _LONGEST_ERROR_BYTES):
+        return None
     code = _CODE.search(body)
     error = ReplyError(status, code[1].decode() if code else "")
     return error if error.code == "NoSuchKey" or classify(error) in (Kind.PASSING, Kind.EXPIRED) else UnusualError()
+
+
+def _translated(error: Exception) -> Exception:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        other: Exception = UnusualError()
+    elif isinstance(error, OSError) and not isinstance(error, ConnectionError | TimeoutError):
+        other = ConnectionError(str(error))
+    else:
+        return error
+    other.__cause__ = error
+    return other

@@ -2,7 +2,11 @@ import contextlib
 import datetime
 import ipaddress
 import json
+import queue
+import socket
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -13,13 +17,18 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from latentstore.errors import StorageError
 from latentstore.storage.location import Location
-from latentstore.storage.s3 import client, connections
-from tests.support.proxy import Proxy
+from latentstore.storage.s3 import client, connections, direct, hedging, signing
+from tests.support.proxy import KINDS, Proxy
 from tests.support.s3 import KEY, SECRET, free_port
 
 
 def is_direct(request):
     return "user-agent" not in request.headers
+
+
+def bare_route(port, tls, **tuning):
+    pool = connections.Pool("127.0.0.1", port, tls, connections.Tuning(**tuning))
+    return direct.Route(pool, "/", signing.Signer("127.0.0.1", "", None), "", "127.0.0.1", 0)
 
 
 @pytest.fixture
@@ -49,6 +58,48 @@ def test_reads_share_one_connection_and_replace_it_when_the_server_drops_it(warm
     assert [is_direct(request) for request in proxy.requests] == [True] * 4
 
 
+def read_together(location, spans):
+    outcomes, buffers = queue.SimpleQueue(), [bytearray(size) for _, size in spans]
+    for (offset, _), buffer in zip(spans, buffers, strict=True):
+        assert location.start_read("blob", offset, [buffer], outcomes.put)
+    assert [outcomes.get(timeout=60) for _ in spans] == [None] * len(spans)
+    return buffers
+
+
+def test_reads_beyond_the_limit_of_connections_wait_their_turn(warm, proxy, blob, monkeypatch):
+    monkeypatch.setattr(connections, "_MOST_CONNECTIONS", 3)
+    location, spans = warm(), [(at, 1 + 7000 * at) for at in range(40)]
+    assert read_together(location, spans) == [blob[at : at + size] for at, size in spans]
+    assert len({request.client_port for request in proxy.requests}) <= 3
+
+
+def test_started_reads_survive_every_fault(warm, proxy, blob, monkeypatch):
+    monkeypatch.setattr(connections, "_MOST_CONNECTIONS", 8)
+    location, spans = warm(stall_seconds=0.5), [(at, 1 + 2000 * at) for at in range(120)]
+    proxy.inject(0.3, [kind for kind in KINDS if kind != "expired"] + ["stalled body", "chunked", "wrong range"])
+    assert read_together(location, spans) == [blob[at : at + size] for at, size in spans]
+    assert len({request.fault for request in proxy.requests}) > 8
+
+
+def test_a_reply_that_trickles_is_no_stall(blob):
+    def serve():
+        with listener.accept()[0] as client:
+            client.recv(4096)
+            head = b"HTTP/1.1 206 OK\r\nContent-Length: 20000\r\nContent-Range: bytes 0-19999/20000\r\n\r\n"
+            for piece in (head[:30], head[30:-1], head[-1:], *(blob[at : at + 1000] for at in range(0, 20_000, 1000))):
+                client.sendall(piece)
+                time.sleep(0.1)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = threading.Thread(target=serve)
+        server.start()
+        buffer = bytearray(20_000)
+        route = bare_route(listener.getsockname()[1], None, stall_seconds=1.5)
+        direct.RangeRead("key", 0, [buffer], len(buffer)).attempt(route)
+        server.join()
+    assert buffer == blob[:20_000]
+
+
 def test_a_cut_body_resumes_where_it_stopped(warm, proxy, blob):
     location = warm()
     proxy.fail_next("cut", "cut")
@@ -60,14 +111,14 @@ def test_a_cut_body_resumes_where_it_stopped(warm, proxy, blob):
 
 def test_a_resumed_read_never_mixes_two_versions_of_an_object(warm, proxy, s3, blob, monkeypatch):
     location = warm()
-    send = connections.Pool.send
+    start = direct.RangeRead.start
 
-    def replace_after_the_first(pool, request):
+    def replace_after_the_first(*arguments):
         if len(proxy.requests) == 1:
             Location(s3.url, s3.options).put("blob", blob[::-1])
-        return send(pool, request)
+        return start(*arguments)
 
-    monkeypatch.setattr(connections.Pool, "send", replace_after_the_first)
+    monkeypatch.setattr(direct.RangeRead, "start", replace_after_the_first)
     proxy.fail_next("cut")
     assert location.get_range("blob", 0, 1000) == blob[::-1][:1000]
 
@@ -169,10 +220,10 @@ def test_a_straggler_is_overtaken_but_not_before_requests_have_been_timed(warm, 
 
 @pytest.mark.parametrize(("hedge", "allowed"), [(True, range(1, 7)), (False, [0])])
 def test_duplicates_stay_few_when_everything_is_slow(warm, proxy, blob, monkeypatch, hedge, allowed):
-    monkeypatch.setattr(connections, "_EARLIEST_HEDGE_SECONDS", 0.001)
-    monkeypatch.setattr(connections, "_HEDGE_AFTER_MEDIANS", 0)
+    monkeypatch.setattr(hedging, "_EARLIEST_SECONDS", 0.001)
+    monkeypatch.setattr(hedging, "_AFTER_MEDIANS", 0)
     location = warm(hedge=hedge)
-    proxy.delay = 0.01
+    proxy.delay = 0.05
     before = location.counters.hedges
     assert [location.get_range("blob", at, 9) for at in range(40)] == [blob[at : at + 9] for at in range(40)]
     assert location.counters.hedges - before in allowed
@@ -207,8 +258,8 @@ def test_an_untrusted_certificate_is_refused_on_both_paths(s3, certificate, monk
             location.get("key")
         stock = s3fs.S3FileSystem(**proxy.options, skip_instance_cache=True)
         stock.connect()
-        port = int(proxy.endpoint.rpartition(":")[2])
-        pool = connections.Pool("127.0.0.1", port, client._tls_context(stock), connections.Tuning())
-        with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
-            pool.send(b"GET / HTTP/1.1\r\n\r\n")
+        route = bare_route(int(proxy.endpoint.rpartition(":")[2]), client._tls_context(stock))
+        with pytest.raises(direct.UnusualError) as refused:
+            direct.RangeRead("key", 0, [bytearray(1)], 1).attempt(route)
+        assert "CERTIFICATE_VERIFY_FAILED" in str(refused.value.__cause__)
         assert not proxy.requests
