@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 from collections.abc import Iterable
 
@@ -20,7 +21,7 @@ def joined_crc32c(checksums: Iterable[int], size: int) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _shift_tables(size: int) -> list[list[int]]:
+def _shift_tables(size: int) -> list[array.array[int]]:
     """What `size` further bytes do to a checksum is linear in its bits, so a table for each of its bytes holds it."""
 
     def after_zeros(crc: int) -> int:
@@ -34,5 +35,5 @@ def _shift_tables(size: int) -> list[list[int]]:
         for bit in range(8):
             image = after_zeros(1 << 8 * byte + bit) ^ offset
             table += [entry ^ image for entry in table]
-        tables.append(table)
+        tables.append(array.array("I", table))
     return tables
