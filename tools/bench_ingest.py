@@ -130,7 +130,7 @@ def models_alone(clip: Path, count: int) -> float:
 
 
 def memory(folder: Path, demo: Path, runs: int) -> None:
-    clips = {minutes: write_clip(folder / f"{minutes}min.mp4", demo, 60 * minutes, 256) for minutes in (1, 10)}
+    clips = {minutes: write_clip(folder / f"{minutes}min.mp4", demo, 60 * minutes, 256) for minutes in (1, 10, 20)}
     for recipe, minutes in itertools.product(("raw", "small"), clips):
         peak = ingest(manifest(clips[minutes], 1), "--recipe", recipe, "--workers", "1")["peak"]
         print(f"{recipe}, one clip of {minutes} min at 256x256: peak {peak / 1e6:.0f} MB")

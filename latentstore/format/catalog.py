@@ -107,7 +107,7 @@ class Catalog:
         needs = [_TIMING, *(self._to_read[slot.column("")] for slot in slots)]
         groups = {(self.segments[row.segment], row.row // GROUP_ROWS) for row in clips}
         missing = [(s, index, need) for s, index in groups for need in needs if not s.has_group(index, need)]
-        # Each thread decodes megabytes into a heap of its own, which the allocator is slow to give back.
+        # Each thread holds a row group's megabytes twice over.
         fan_out(lambda job: job[0].group(job[1], job[2]), missing, _PRELOAD_THREADS)
         if any(not segment.small for segment, _, _ in missing):
             release_memory()  # What the threads held, now that they have ended.

@@ -20,15 +20,16 @@ from latentstore.format.chunks import crc32c
 from latentstore.format.log import SegmentRef, raise_if_collected
 from latentstore.format.mapped import mapped
 from latentstore.format.rows import TEXT
-from latentstore.storage.fanout import fan_out
 from latentstore.storage.location import Location
 
 GROUP_ROWS = 2048
 SMALL_BYTES = 256 << 10  # Such a file is fetched whole and kept in memory.
 _GAP_BYTES = 128 << 10  # Fetching this much in vain is cheaper than another request.
+_FETCH_BYTES = 16 << 20  # Row groups are fetched together, up to this much.
 _FIRST_IDS = "latentstore.first_ids"
 
 Columns = Mapping[str, pa.DataType]
+_Span = tuple[int, int]
 
 
 def write_segment(location: Location, table: pa.Table) -> SegmentRef:
@@ -51,7 +52,7 @@ def write_segment(location: Location, table: pa.Table) -> SegmentRef:
 class _SparseFile(io.RawIOBase):
     """A file of which only some spans were fetched, so that pyarrow makes no request of its own."""
 
-    def __init__(self, size: int, spans: Mapping[int, bytes]) -> None:
+    def __init__(self, size: int, spans: Mapping[int, memoryview]) -> None:
         self._size, self._spans, self._at = size, spans, 0
 
     def readable(self) -> bool:
@@ -61,7 +62,7 @@ class _SparseFile(io.RawIOBase):
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int = -1) -> Any:
         for first, data in self._spans.items():
             if first <= self._at and self._at + size <= first + len(data):
                 self._at += size
@@ -75,13 +76,13 @@ class Segment:
     def __init__(self, location: Location, ref: SegmentRef, folder: Path, version: int) -> None:
         self.location, self.ref, self.folder, self.version = location, ref, folder, version
         self.small = ref.tail == ref.size
-        self._tail: bytes | None = None
+        self._whole: bytes | None = None  # a small one's file
         self._footer: pq.FileMetaData | None = None
         self._first_ids: list[str] | None = None
         self._groups: dict[Any, list[pa.Array]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_footer": None, "_groups": {}, "_tail": self._tail if self.small else None}
+        return self.__dict__ | {"_footer": None, "_groups": {}}
 
     @property
     def is_open(self) -> bool:
@@ -91,7 +92,7 @@ class Segment:
         """These columns of one row group."""
         key = (index, *columns)
         if key not in self._groups:
-            table = self._kept([index, *columns], lambda: self._read_group(index, columns))
+            table = self._kept([index, *columns], lambda: self._read_groups([index], columns))
             self._groups[key] = [column.chunk(0) for column in table.columns]
         return self._groups[key]
 
@@ -104,9 +105,7 @@ class Segment:
 
     def read(self, columns: Columns) -> pa.Table:
         """These columns of every row. Nothing is kept."""
-        self._metadata()
-        groups = range(-(-self.ref.rows // GROUP_ROWS))
-        return pa.concat_tables(fan_out(lambda index: self._read_group(index, columns), groups, 16))
+        return self._read_groups(range(-(-self.ref.rows // GROUP_ROWS)), columns)
 
     def find(self, clip_id: str) -> int | None:
         """The row with this id. Only one row group's ids are read."""
@@ -139,45 +138,54 @@ class Segment:
 
     def _metadata(self) -> pq.FileMetaData:
         if self._footer is None:
-            tail = self._tail or self._fetch(self.ref.size - self.ref.tail, self.ref.size)
+            tail = self._whole or b"".join(self._fetch([(self.ref.size - self.ref.tail, self.ref.size)]).values())
             if crc32c(tail) != self.ref.crc:
                 raise self._damaged("fails its checksum")
-            self._tail = tail if self.small else None
+            self._whole = tail if self.small else None
             self._footer = pq.read_metadata(pa.BufferReader(tail if self.small else b"PAR1" + tail))
         return self._footer
 
-    def _read_group(self, index: int, columns: Columns) -> pa.Table:
+    def _read_groups(self, indices: Sequence[int], columns: Columns) -> pa.Table:
         metadata = self._metadata()
-        group = metadata.row_group(index)
         present = {name: at for at, name in enumerate(metadata.schema.names) if name in columns}
-        if self._tail is not None:
-            source = pa.BufferReader(self._tail)
-        else:
-            spans = _join([_extent(group.column(at)) for at in present.values()])
-            fetched = fan_out(lambda span: self._fetch(*span), spans)
-            source = _SparseFile(self.ref.size, {span[0]: data for span, data in zip(spans, fetched, strict=True)})
-        try:
-            file = pq.ParquetFile(source, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
-            table = file.read_row_group(index, list(present), use_threads=False)
-            if table.num_rows != group.num_rows:
-                raise OSError
-        except (OSError, pa.ArrowException):
-            raise self._damaged("fails its checksum") from None
+        tables, waiting, spans = [], [], []
+        for index in indices:
+            group = metadata.row_group(index)
+            waiting.append(index)
+            spans += _join([_extent(group.column(at)) for at in present.values()])
+            if index == indices[-1] or sum(stop - start for start, stop in spans) >= _FETCH_BYTES:
+                tables.append(self._decode(metadata, waiting, list(present), spans))
+                waiting, spans = [], []
+        table, rows = pa.concat_tables(tables), sum(metadata.row_group(index).num_rows for index in indices)
         return pa.table(
             {
-                name: table[name].cast(kind, safe=False) if name in present else pa.nulls(group.num_rows, kind)
+                name: table[name].cast(kind, safe=False) if name in present else pa.nulls(rows, kind)
                 for name, kind in columns.items()
             }
         )
 
-    def _fetch(self, first: int, stop: int) -> bytes:
+    def _decode(self, metadata: pq.FileMetaData, indices: list[int], names: list[str], spans: list[_Span]) -> pa.Table:
+        source = pa.BufferReader(self._whole) if self.small else _SparseFile(self.ref.size, self._fetch(spans))
         try:
-            return self.location.get_range(paths.segment_key(self.ref.name), first, stop - first)
+            file = pq.ParquetFile(source, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+            tables = [file.read_row_group(index, names, use_threads=False) for index in indices]
+            if [table.num_rows for table in tables] != [metadata.row_group(index).num_rows for index in indices]:
+                raise OSError
+        except (OSError, pa.ArrowException):
+            raise self._damaged("fails its checksum") from None
+        return pa.concat_tables(tables)
+
+    def _fetch(self, spans: Sequence[_Span]) -> dict[int, memoryview]:
+        """Into Arrow's memory, which can be given back. malloc would keep megabytes for every thread that came here."""
+        buffers = {first: memoryview(pa.allocate_buffer(stop - first)).cast("B") for first, stop in spans}
+        try:
+            self.location.read_ranges(paths.segment_key(self.ref.name), buffers)
         except NotFoundError:
             raise_if_collected(self.location, self.version)
             raise self._damaged("is missing") from None
         except CorruptDataError:
             raise self._damaged("is cut short") from None
+        return buffers
 
     def _damaged(self, cause: str) -> CorruptDataError:
         return CorruptDataError(
@@ -186,13 +194,13 @@ class Segment:
         )
 
 
-def _extent(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+def _extent(chunk: pq.ColumnChunkMetaData) -> _Span:
     first = chunk.dictionary_page_offset if chunk.has_dictionary_page else chunk.data_page_offset
     return first, first + chunk.total_compressed_size
 
 
-def _join(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    joined: list[tuple[int, int]] = []
+def _join(spans: Sequence[_Span]) -> list[_Span]:
+    joined: list[_Span] = []
     for first, stop in sorted(spans):
         if joined and first - joined[-1][1] <= _GAP_BYTES:
             first = joined.pop()[0]

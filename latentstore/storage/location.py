@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import os
+import queue
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from latentstore.errors import CorruptDataError, NotFoundError, UsageError
 from latentstore.storage import process
 from latentstore.storage.backend import Backend, Buffer, ObjectInfo, ShortObjectError
 from latentstore.storage.failures import explain
+from latentstore.storage.fanout import fan_out
 from latentstore.storage.generic import GenericBackend
 from latentstore.storage.local import LocalBackend, temporary_beside
 from latentstore.storage.options import parse_storage_options, split_options
@@ -27,6 +29,7 @@ __all__ = ["Location", "ObjectInfo", "locate", "parse_storage_options", "redact"
 _BAD_KEY = re.compile(r"(?:\A|/)\.{0,2}(?:/|\Z)|\x00")
 _KEYS_PER_DELETE = 1000
 _READ_AHEAD_BYTES = 1 << 20
+_READ_THREADS = 16
 # A change to one of these means another server or another account, so another client.
 _AWS_VARIABLES = (
     *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "AWS_PROFILE", "AWS_CA_BUNDLE"),
@@ -116,6 +119,15 @@ class Location:
             return bool(start and size and offset >= 0 and start(_checked(key), offset, buffers, size, ended))
         except Exception:
             return False  # `read_into` retries it, or explains it.
+
+    def read_ranges(self, key: str, buffers: Mapping[int, Buffer]) -> None:
+        """Fill each buffer from its offset, all at once."""
+        outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        others = [at for at, buffer in buffers.items() if not self.start_read(key, at, [buffer], outcomes.put)]
+        fan_out(lambda at: self.read_into(key, at, [buffers[at]]), others, _READ_THREADS)
+        for _ in range(len(buffers) - len(others)):
+            if error := outcomes.get():
+                raise error
 
     def put(self, key: str, data: bytes | Path) -> None:
         """Write an object from bytes or from a file. Readers see all of it or none."""
