@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 import threading
@@ -21,6 +22,8 @@ from latentstore.storage.location import Location, locate, redact
 
 # One long video is often cut into many clips, and one mask serves them all.
 _KEPT_FILES = 4
+# S3's ETags differ whenever the content does. Gateways to a file system make up others, such as all zeros.
+_CONTENT_STAMP = re.compile(r"\d+:(?!0{32})[0-9a-f]{32}(-\d+)?")
 
 
 def stamp_of(role: str, file: Input, storage_options: Mapping[str, Any]) -> str:
@@ -36,6 +39,8 @@ def stamp_of(role: str, file: Input, storage_options: Mapping[str, Any]) -> str:
         if info is None:
             raise MediaError(f"its {role} file {redact(file.url)} does not exist; check the path")
         stamp = info.stamp
+    if file.url.startswith(("s3://", "s3a://")) and _CONTENT_STAMP.fullmatch(stamp):
+        return stamp
     place = without_secrets(file.url) if paths.is_url(file.url) else os.path.realpath(file.url)
     return f"{stamp}:{hashlib.sha256(os.fsencode(place)).hexdigest()[:16]}"
 

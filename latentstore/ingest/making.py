@@ -40,6 +40,8 @@ def make_streams(maker: RecipeMaker, build: WritingBuild) -> None:
             else:
                 _PicturePass(maker, build, held.enter_context(video), held, names["frames"]).run(sound)
             _write_sound(maker, build, sound, names["audio"])
+            if all(maker.takes(name) != "audio" for name in maker.recipe.streams):
+                _measure_unused_sound(build, sound)
     for name in names["text"]:
         prompt = getattr(maker.recipe.streams[name], "prompt", None)
         values, tokens = _loaded(maker, name).encode(build.item.caption if prompt is None else prompt)
@@ -127,6 +129,18 @@ def _tick_at_sample_rate(recipe: Recipe, build: Build, sound: _Sound) -> None:
         build.notes.append(f"the sound ends at {end:.2f} s, before end_seconds; the clip is shorter than asked")
     build.set_timeline(Fraction(wave.rate), len(wave), height=None, width=None)
     sound.seconds = Fraction(len(wave), wave.rate)
+
+
+def _measure_unused_sound(build: Build, sound: _Sound) -> None:
+    """The video's own track. A separate file is not fetched for this, and damage to the track fails no clip."""
+    if "audio" in build.item.inputs:
+        return
+    notes = list(build.notes)
+    try:
+        wave = sound.at(_WAV2VEC_RATE)
+    except MediaError as error:
+        wave, notes = None, [*notes, f"its loudness is not recorded: {error}"]
+    build.facts["loudness_db"], build.notes = None if wave is None else wave.loudness_db(), notes
 
 
 def _write_sound(maker: RecipeMaker, build: WritingBuild, sound: _Sound, names: list[str]) -> None:

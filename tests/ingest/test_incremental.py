@@ -197,6 +197,18 @@ def test_another_file_of_the_same_name_size_and_mtime_is_not_taken_for_the_old_o
         assert frame_numbers(ls.open(tmp_path / "store")["clip"].read()["frames"]) == [number]
 
 
+def test_sources_that_move_on_s3_are_not_downloaded_again(tmp_path, s3):
+    files = s3fs.S3FileSystem(**s3.options, skip_instance_cache=True)
+    video = write_video(tmp_path / "a.mp4", 5).read_bytes()
+    with Proxy(s3) as proxy:
+        for folder, outcome in (("old", "stored"), ("new", "skipped")):
+            files.pipe_file(f"{s3.url}/{folder}/a.mp4", video)
+            proxy.clear()
+            result = ingest(f"{s3.url}/{folder}", tmp_path / "store", "--recipe", "raw", *s3_flags(proxy))
+            assert counts(result) == {outcome: 1}
+        assert not [request for request in proxy.requests if request.method == "GET" and not request.is_list]
+
+
 def test_a_replacement_at_another_rate_says_which_streams_readers_lack_meanwhile(project):
     flags = [part for name in ("frames", "audio", "light") for part in ("--replace", name)]
     hidden = (project.source / "c.mp4").rename(project.folder / "c.mp4")

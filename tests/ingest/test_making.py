@@ -166,6 +166,14 @@ def test_a_clip_lacks_what_it_has_no_input_for_and_silence_can_be_filtered(sourc
     assert store.table("loudness_db > -60")["id"].tolist() == ["loud"]
 
 
+def test_loudness_is_recorded_by_a_recipe_without_sound_and_follows_the_video(source):
+    for audio, loud in ((range(10), ["a"]), ([], [])):
+        write_video(source / "a.mp4", 10, audio=audio)
+        store, _ = ingested(source, {"frames": {"kind": "frames"}})
+        assert store.table("loudness_db > -60")["id"].tolist() == loud
+        assert list(store["a"].streams) == ["frames"]
+
+
 def test_each_clip_gets_the_nearest_of_several_sizes(source):
     write_video(source / "wide.mp4", 3, size=(36, 64))
     write_video(source / "tall.mp4", 3, size=(64, 36))

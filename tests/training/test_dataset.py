@@ -20,6 +20,9 @@ def test_every_stream_of_a_sample_is_the_window_that_it_names(store):
     for sample in dataset:
         check_sample(sample, 9)
     assert windows([dataset[-1], dataset[np.int64(2)]]) == windows([dataset[23], dataset[2]])
+    for index in (store.ids[0], slice(0, 2)):
+        with pytest.raises(ls.UsageError, match="one whole number"):
+            dataset[index]
 
 
 def test_windows_depend_on_seed_epoch_and_index_alone(store):
