@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import array
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from fastcrc import crc32
 
 _ZEROS = memoryview(bytes(1 << 16))
 
 
-def joined_crc32c(checksums: Iterable[int], size: int) -> int:
+def joined_crc32c(checksums: Sequence[int], size: int) -> int:
     """The crc32c of pieces of `size` bytes laid end to end, from the crc32c of each."""
+    if len(checksums) == 1:
+        return checksums[0]
     first, second, third, fourth = _shift_tables(size)
     crc = 0
     for piece in checksums:

@@ -87,12 +87,12 @@ class Location:
         self.read_into(key, offset, [memoryview(data)])
         return bytes(data)
 
-    def read_into(self, key: str, offset: int, buffers: Sequence[Buffer]) -> None:
+    def read_into(self, key: str, offset: int, buffers: Sequence[Buffer], size: int | None = None) -> None:
         """Fill writable, contiguous `buffers`, in order, with the bytes from `offset`, in one request.
 
-        Raises `CorruptDataError` if the object ends first.
+        `size` is their total, if the caller knows it. Raises `CorruptDataError` if the object ends first.
         """
-        size = total_size(buffers)
+        size = size or total_size(buffers)
         if offset < 0:
             raise UsageError(f"cannot read {self.url_of(key)} from offset {offset}: it cannot be negative")
         if not size:
@@ -103,13 +103,12 @@ class Location:
             raise self._read_failure(error, key, offset + size) from None
 
     def start_read(
-        self, key: str, offset: int, buffers: Sequence[Buffer], done: Callable[[Exception | None], None]
+        self, key: str, offset: int, buffers: Sequence[Buffer], size: int, done: Callable[[Exception | None], None]
     ) -> bool:
         """Like `read_into`, without a thread that waits. Returns False, having done nothing, where that cannot be.
 
         Otherwise `done` is called with the error or None, on another thread, and must not block.
         """
-        size = total_size(buffers)
 
         def ended(error: Exception | None) -> None:
             done(error and self._read_failure(error, key, offset + size))
@@ -120,10 +119,10 @@ class Location:
         except Exception:
             return False  # `read_into` retries it, or explains it.
 
-    def read_ranges(self, key: str, buffers: Mapping[int, Buffer]) -> None:
+    def read_ranges(self, key: str, buffers: Mapping[int, memoryview]) -> None:
         """Fill each buffer from its offset, all at once."""
         outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        others = [at for at, buffer in buffers.items() if not self.start_read(key, at, [buffer], outcomes.put)]
+        others = [at for at, view in buffers.items() if not self.start_read(key, at, [view], view.nbytes, outcomes.put)]
         fan_out(lambda at: self.read_into(key, at, [buffers[at]]), others, _READ_THREADS)
         for _ in range(len(buffers) - len(others)):
             if error := outcomes.get():

@@ -20,6 +20,7 @@ from latentstore.format.dtypes import byte_view
 from latentstore.format.log import Version, raise_if_collected
 from latentstore.format.plan import ReadPlan
 from latentstore.storage.location import Location
+from latentstore.storage.machine import usable_cores
 from latentstore.storage.pools import waiting_threads, working_threads
 from latentstore.storage.scatter import cut
 from latentstore.store.recycler import common_recycler
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 # Decoding less than this takes no longer than handing it to another thread.
 _LIGHT_BYTES = 512 << 10
+_CACHED_SECONDS = 0.0002  # A disk that has answered this fast has a page cache in front of it.
+_TRIES = 2  # Bytes that fail their checksum may have been damaged only on their way.
 
 _Step = Callable[["Pending", Transfer], bool]  # True if it has finished the transfer, False if it has passed it on
 
@@ -103,9 +106,8 @@ class Reader:
         queue = collections.deque(sorted(transfers, key=lambda transfer: -transfer.size))
         if not self._location.local_path:
             pending._run_all(self._start, queue)
-        elif queue:
-            # A disk has no round trip to hide, so waking a thread for each range would only cost time.
-            if not alone or len(queue) > 1:
+        elif queue:  # A caller that is not alone has other windows under way, so a thread for each will do.
+            for _ in range(self._helpers(len(queue)) if alone else 1):
                 waiting_threads().submit(pending._run_all, self._load, queue)
         for rows in padding:
             rows.fill(0)
@@ -113,36 +115,45 @@ class Reader:
             pending._run_all(self._load, queue)
         return pending
 
+    def _helpers(self, ranges: int) -> int:
+        """Threads to share a lone read from a disk with its caller. Copying from the page cache needs a core each."""
+        return (ranges if self.latency > _CACHED_SECONDS else min(ranges, usable_cores())) - 1
+
     def _start(self, pending: Pending, transfer: Transfer) -> bool:
-        began, fetch = time.perf_counter(), transfer.fetch
+        """Ask for the bytes, with no thread to wait for them if the location can do that."""
+        began, fetch, start = time.perf_counter(), transfer.fetch, self._location.start_read
 
         def ended(error: Exception | None) -> None:
-            pending._run(functools.partial(self._received, began, error), transfer)
+            pending._run(functools.partial(self._arrived, began, error), transfer)
 
-        if self._cache or not self._location.start_read(fetch.key, fetch.offset, transfer.buffers, ended):
+        if self._cache or not start(fetch.key, fetch.offset, transfer.buffers, transfer.size, ended):
             waiting_threads().submit(pending._run, self._load, transfer)
         return False
 
-    def _received(self, began: float, error: Exception | None, pending: Pending, transfer: Transfer) -> bool:
-        """Must not block."""
+    def _load(self, pending: Pending, transfer: Transfer) -> bool:
+        """Wait for the bytes on this thread."""
+        if self._cache:
+            return self._load_checked(_TRIES, pending, transfer)
+        began, fetch = time.perf_counter(), transfer.fetch
+        self._location.read_into(fetch.key, fetch.offset, transfer.buffers, transfer.size)
+        return self._arrived(began, None, pending, transfer)
+
+    def _arrived(self, began: float, error: Exception | None, pending: Pending, transfer: Transfer) -> bool:
+        """Never blocks."""
         if error:
             raise error
         pending.arrived = time.perf_counter()
         self.latency = min(self.latency, pending.arrived - began)
-        spec = transfer.plan.spec
-        if spec.codec == "raw" or (not spec.lossy and transfer.plan.nbytes < _LIGHT_BYTES):
-            return self._check_and_decode(pending, transfer)
-        working_threads().submit(pending._run, self._check_and_decode, transfer)
-        return False
+        return _here_or_on_a_core(self._check, pending, transfer)
 
-    def _check_and_decode(self, pending: Pending, transfer: Transfer) -> bool:
+    def _check(self, pending: Pending, transfer: Transfer) -> bool:
         if not transfer.damaged():
             return _decode(pending, transfer)
-        waiting_threads().submit(pending._run, functools.partial(self._load, tries=1), transfer)
+        waiting_threads().submit(pending._run, functools.partial(self._load_checked, _TRIES - 1), transfer)
         return False
 
-    def _load(self, pending: Pending, transfer: Transfer, tries: int = 2) -> bool:
-        """The same on a thread that may block. It tries twice, in case the bytes were damaged on their way."""
+    def _load_checked(self, tries: int, pending: Pending, transfer: Transfer) -> bool:
+        """Take what is intact from the cache, and fetch the rest until it is intact too."""
         fetch, cache = transfer.fetch, self._cache
         offset, buffers, name = fetch.offset, transfer.buffers, f"{self._store}/{fetch.key}"
         lacking: Sequence[int] = range(len(fetch.sizes))
@@ -159,10 +170,7 @@ class Reader:
             if not (lacking := transfer.damaged()) and cache:
                 cache.write(name, offset, buffers)
         pending.arrived = time.perf_counter()
-        if not transfer.plan.spec.lossy:
-            return _decode(pending, transfer)
-        working_threads().submit(pending._run, _decode, transfer)
-        return False
+        return _here_or_on_a_core(_decode, pending, transfer)
 
     def _explained(self, transfer: Transfer, error: BaseException) -> BaseException:
         where = f"clip {transfer.plan.clip_id!r}, stream {transfer.plan.key!r}"
@@ -174,6 +182,14 @@ class Reader:
             cause = f"{self._location.url_of(transfer.fetch.key)} is missing"
         remedy = "`latentstore verify --deep` lists the damage and says how to redo it"
         return CorruptDataError(f"{where}: {cause}; {remedy}")
+
+
+def _here_or_on_a_core(step: _Step, pending: Pending, transfer: Transfer) -> bool:
+    spec = transfer.plan.spec
+    if spec.codec == "raw" or (not spec.lossy and transfer.out_bytes < _LIGHT_BYTES):
+        return step(pending, transfer)
+    working_threads().submit(pending._run, step, transfer)
+    return False
 
 
 def _decode(_: Pending, transfer: Transfer) -> bool:

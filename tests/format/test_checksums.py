@@ -11,4 +11,4 @@ from latentstore.format.checksums import joined_crc32c
 def test_joined_checksums_equal_the_checksum_of_the_whole(size, count):
     rng = random.Random(size)
     pieces = [rng.randbytes(size) for _ in range(count)]
-    assert joined_crc32c(map(google_crc32c.value, pieces), size) == google_crc32c.value(b"".join(pieces))
+    assert joined_crc32c([*map(google_crc32c.value, pieces)], size) == google_crc32c.value(b"".join(pieces))

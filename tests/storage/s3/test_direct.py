@@ -61,7 +61,7 @@ def test_reads_share_one_connection_and_replace_it_when_the_server_drops_it(warm
 def read_together(location, spans):
     outcomes, buffers = queue.SimpleQueue(), [bytearray(size) for _, size in spans]
     for (offset, _), buffer in zip(spans, buffers, strict=True):
-        assert location.start_read("blob", offset, [buffer], outcomes.put)
+        assert location.start_read("blob", offset, [buffer], len(buffer), outcomes.put)
     assert [outcomes.get(timeout=60) for _ in spans] == [None] * len(spans)
     return buffers
 
