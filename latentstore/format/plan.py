@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +16,9 @@ from latentstore.errors import WindowError
 from latentstore.format.dtypes import numpy_dtype
 from latentstore.format.records import StreamRecord, StreamSpec
 from latentstore.timeline import MAIN, OFFSETS, PerFrame, Ragged, check_window
+
+# Longer ranges are split, since one connection to S3 carries about 90 MB/s, and one range is decoded on one core.
+RANGE_BYTES = 16 << 20
 
 
 class Fetch(NamedTuple):
@@ -62,14 +67,19 @@ def plan_rows(
         while rows:
             first = rows[0] // array.chunk_rows
             shard = first // array.shard_chunks
-            shard_stop = (shard + 1) * array.shard_chunks * array.chunk_rows
-            here = range(rows.start, min(rows.stop, shard_stop), rows.step)
+            sizes = array.sizes[
+                first : min(rows[-1] // array.chunk_rows + 1, (shard + 1) * array.shard_chunks)
+            ].tolist()
+            count = len(sizes)
+            if sum(sizes) > RANGE_BYTES:
+                count = max(1, bisect.bisect_right(list(itertools.accumulate(sizes)), RANGE_BYTES))
+            here = range(rows.start, min(rows.stop, (first + count) * array.chunk_rows), rows.step)
             base = first * array.chunk_rows
             fetches.append(
                 Fetch(
                     stream.shard_key(part, shard),
                     int(array.sizes[shard * array.shard_chunks : first].sum()),
-                    array.sizes[first : here[-1] // array.chunk_rows + 1].tolist(),
+                    sizes[: here[-1] // array.chunk_rows + 1 - first],
                     array.chunk_rows,
                     range(here.start - base, here.stop - base, here.step),
                     at,

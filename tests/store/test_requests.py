@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import latentstore as ls
+from latentstore.format import plan
 from tests.support.proxy import Proxy
 from tests.support.stores import same_bits, talking_clip, write_rows
 
@@ -38,6 +39,17 @@ def test_a_window_is_one_get_per_shard_and_only_its_chunks_bytes(proxy):
         "latents": 16 * 512 + 4,
         "latents_heads": 512 + 4,
     }
+
+
+@pytest.mark.parametrize("step", [1, 3, 40])
+def test_a_long_range_is_split_at_chunks_and_gives_the_same_rows(proxy, monkeypatch, step):
+    clip, chunk = opened(proxy)["c2"], 16 * 300 * 4 + 4
+    whole = clip.read(5, streams="audio_emb", step=step)["audio_emb"]
+    monkeypatch.setattr(plan, "RANGE_BYTES", 2 * chunk + 1)
+    proxy.clear()
+    assert same_bits(clip.read(5, streams="audio_emb", step=step)["audio_emb"], whole)
+    expected = {1: [1, 2, 2, 2], 3: [1, 2, 2, 2], 40: [1, 1, 1]}[step]
+    assert sorted(request.bytes / chunk for request in proxy.requests) == expected
 
 
 def test_a_window_from_the_start_of_a_pass_needs_no_head(proxy):
