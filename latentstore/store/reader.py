@@ -47,6 +47,7 @@ class Pending:
         self._cancelled = False
         self._under_way = threading.Lock()
         self.done = not transfers
+        self.bytes_left = sum([transfer.size for transfer in transfers])
         self.arrived = 0.0
         if transfers:
             self._under_way.acquire()
@@ -74,6 +75,7 @@ class Pending:
         except BaseException as error:
             self._errors[transfer] = error
         transfer.drop_memory()
+        self.bytes_left -= transfer.size
         if next(self._ended) == len(self._transfers):
             self.done = True
             self._under_way.release()

@@ -184,7 +184,7 @@ class _Pipeline:
         known = [store._reader.latency for store in self._work.dataset.stores if store._reader.latency < math.inf]
         most = min(_MOST_WINDOWS, _NEAR_WINDOWS + int(_WINDOWS_PER_SECOND * max(known, default=0)))
         windows = (len(reading) + 1) * self._work.order.batch_size
-        return windows > most or sum(each.job.read.fetched_bytes for each in reading) >= _BYTES_IN_FLIGHT
+        return windows > most or sum(each.job.read.bytes_left() for each in reading) >= _BYTES_IN_FLIGHT
 
     def _finish_all(self) -> None:
         end = None

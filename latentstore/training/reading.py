@@ -69,7 +69,6 @@ class BatchRead:
             len(group) * math.prod(group[0].shape) * sum(dtype.itemsize for dtype in {stored, wanted})
             for group, stored, wanted in self._groups
         )
-        self.fetched_bytes = sum(sum(f.sizes) for pieces in self._pieces for p in pieces for f in p.plan.fetches)
         self.tensors: list[torch.Tensor] = []
         self.arrived = 0.0
         self._casts: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -107,6 +106,10 @@ class BatchRead:
 
     def done(self) -> bool:
         return all(pending.done for pending in self._pending)
+
+    def bytes_left(self) -> int:
+        """Of the ranges that are still under way."""
+        return sum([pending.bytes_left for pending in self._pending])
 
     def wait(self) -> dict[int, CorruptDataError]:
         """The damage that was found, by window. Other errors are raised."""
