@@ -6,7 +6,6 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -32,8 +31,7 @@ class Fetch(NamedTuple):
     at: int  # the output row that receives the first of them
 
 
-@dataclass(frozen=True, eq=False)
-class ReadPlan:
+class ReadPlan(NamedTuple):
     """How to fill one output array. Rows from `filled` on are padding, and read as zeros."""
 
     clip_id: str
@@ -65,31 +63,30 @@ def plan_rows(
             at += len(rows)
             continue
         while rows:
-            first = rows[0] // array.chunk_rows
-            shard = first // array.shard_chunks
-            sizes = array.sizes[
-                first : min(rows[-1] // array.chunk_rows + 1, (shard + 1) * array.shard_chunks)
-            ].tolist()
-            count = len(sizes)
-            if sum(sizes) > RANGE_BYTES:
-                count = max(1, bisect.bisect_right(list(itertools.accumulate(sizes)), RANGE_BYTES))
-            here = range(rows.start, min(rows.stop, (first + count) * array.chunk_rows), rows.step)
-            base = first * array.chunk_rows
-            fetches.append(
-                Fetch(
-                    stream.shard_key(part, shard),
-                    int(array.sizes[shard * array.shard_chunks : first].sum()),
-                    sizes[: here[-1] // array.chunk_rows + 1 - first],
-                    array.chunk_rows,
-                    range(here.start - base, here.stop - base, here.step),
-                    at,
-                )
-            )
-            at += len(here)
-            rows = rows[len(here) :]
+            fetch = _first_fetch(stream, part, rows, at)
+            fetches.append(fetch)
+            at += len(fetch.rows)
+            rows = rows[len(fetch.rows) :]
     spec = stream.spec.of_part(parts[0][0])
     shape = (at if total is None else total, *spec.row_shape)
     return ReadPlan(clip_id, stream.name, shape, numpy_dtype(spec.dtype), spec, fetches, known, at)
+
+
+def _first_fetch(stream: StreamRecord, part: str, rows: range, at: int) -> Fetch:
+    """As many of `rows` as one request can bring."""
+    array = stream.arrays[part]
+    chunk_rows, first = array.chunk_rows, rows.start // array.chunk_rows
+    shard, skipped = divmod(first, array.shard_chunks)
+    before = array.sizes[first - skipped : first]
+    # numpy's sum costs as much as a few hundred additions before it has made one.
+    offset = sum(before.tolist()) if skipped < 256 else int(before.sum())
+    sizes = array.sizes[first : min(rows[-1] // chunk_rows + 1, first - skipped + array.shard_chunks)].tolist()
+    count = len(sizes)
+    if sum(sizes) > RANGE_BYTES:
+        count = max(1, bisect.bisect_right(list(itertools.accumulate(sizes)), RANGE_BYTES))
+    base = first * chunk_rows
+    here = range(rows.start - base, min(rows.stop - base, count * chunk_rows), rows.step)
+    return Fetch(stream.shard_key(part, shard), offset, sizes[: here[-1] // chunk_rows + 1], chunk_rows, here, at)
 
 
 def plan_window(
@@ -108,7 +105,8 @@ def plan_window(
     if spec.static:
         main = plan_rows(clip_id, stream, [(MAIN, range(stream.arrays[MAIN].rows))], spec.static_rows)
         if spec.padded:
-            second = np.arange(main.shape[0]) < (stream.tokens or 0)
+            second = np.zeros(main.shape[0], bool)
+            second[: stream.tokens or 0] = True
     elif isinstance(timing, Ragged):
         offsets = stream.arrays[OFFSETS].values
         assert offsets is not None, "ragged offsets are always in the catalog"
