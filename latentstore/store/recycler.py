@@ -10,18 +10,18 @@ from latentstore.storage import process
 
 _IDLE_BYTES = 128 << 20
 _SMALL_BYTES = 64 << 10  # malloc recycles these by itself.
-_MIN_BLOCKS = 3
+_SPARE_BLOCKS = 2  # The one that its user holds, and the one before it, are beyond any budget for reading ahead.
 
 
 class Recycler:
-    """Lends out memory whose pages are already faulted in. Keeps `capacity` idle bytes, or a few blocks if larger.
+    """Lends out memory whose pages are already faulted in. Keeps `capacity` idle bytes, and two blocks more.
 
     A block comes back when its loan dies, which is after the last view of it, in numpy or torch.
     That may happen on any thread, in the middle of anything, so there are no locks: only atomic dict operations.
     """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self._capacity, self._largest = capacity, 0
         self._idle: dict[int, np.ndarray] = {}
 
     def __call__(self, size: int) -> np.ndarray:
@@ -37,7 +37,7 @@ class Recycler:
     def _take(self, size: int) -> np.ndarray:
         grain = 1 << (size.bit_length() - 4)
         rounded = -(-size // grain) * grain
-        self._capacity = max(self._capacity, _MIN_BLOCKS * rounded)
+        self._largest = max(self._largest, rounded)
         # The latest to come back is the likeliest to be in the processor's cache.
         for key, block in reversed(self._idle.copy().items()):
             if len(block) == rounded and self._idle.pop(key, None) is not None:
@@ -46,7 +46,7 @@ class Recycler:
 
     def _keep(self, block: np.ndarray) -> None:
         idle = self._idle.copy()
-        excess = sum(map(len, idle.values())) + len(block) - self._capacity
+        excess = sum(map(len, idle.values())) + len(block) - self._capacity - _SPARE_BLOCKS * self._largest
         for key, old in idle.items():
             if excess <= 0:
                 break
