@@ -13,18 +13,24 @@ from typing import BinaryIO, TypeVar
 
 from latentstore.storage.backend import Buffer, ObjectInfo, ShortObjectError
 from latentstore.storage.process import count
-from latentstore.storage.scatter import read_at
+from latentstore.storage.scatter import IOV_MAX, read_at, skip
 
 T = TypeVar("T")
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _UNSUPPORTED = {errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK}
 _PRUNE_RACES = 100
+_HITS_TO_TRUST = 32
 
 
 class LocalBackend:
     def __init__(self, root: str) -> None:
         self._root = root.rstrip("/")
+        self._hits = 0  # reads in a row that the page cache has served whole
+
+    @property
+    def in_memory(self) -> bool:
+        return self._hits >= _HITS_TO_TRUST
 
     def get(self, key: str) -> bytes:
         with open(f"{self._root}/{key}", "rb") as file:
@@ -35,7 +41,9 @@ class LocalBackend:
     def read_into(self, key: str, offset: int, buffers: Sequence[Buffer], size: int) -> None:
         descriptor = os.open(f"{self._root}/{key}", os.O_RDONLY)
         try:
-            if read_at(descriptor, offset, buffers, size) < size:
+            done = _read_cached(descriptor, offset, buffers)
+            self._hits = self._hits + 1 if done == size else 0
+            if done < size and read_at(descriptor, offset + done, skip(buffers, done), size - done) < size - done:
                 raise ShortObjectError
         finally:
             os.close(descriptor)
@@ -121,6 +129,14 @@ class LocalBackend:
         with open(f"{self._root}/{key}", "rb") as source:
             shutil.copyfileobj(source, file, 1 << 20)
         count(1, file.tell())
+
+
+def _read_cached(descriptor: int, offset: int, buffers: Sequence[Buffer]) -> int:
+    """As many bytes as come without waiting for the disk; none where the system cannot tell, as on macOS or FUSE."""
+    try:
+        return os.preadv(descriptor, buffers[:IOV_MAX], offset, os.RWF_NOWAIT)
+    except (AttributeError, NotImplementedError, OSError):
+        return 0
 
 
 def temporary_beside(path: Path) -> Path:

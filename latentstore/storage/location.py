@@ -68,6 +68,11 @@ class Location:
         """A snapshot of this process's `requests`, `bytes` read, `retries` and `hedges`, over all locations."""
         return process.counters()
 
+    @property
+    def in_memory(self) -> bool:
+        """Whether this is a disk whose latest reads all came from the page cache, and so only copied."""
+        return bool(self.local_path) and getattr(self._backend(), "in_memory", False)
+
     def url_of(self, key: str) -> str:
         """The URL or path of `key`, safe to print."""
         return self._address.child(key).printable if key else self.url

@@ -14,5 +14,5 @@ def waiting_threads() -> ThreadPoolExecutor:
 
 
 def working_threads() -> ThreadPoolExecutor:
-    """For decoding. More threads than cores would only make every window finish late."""
+    """For decoding and copying. More threads than cores would only make every window finish late."""
     return shared("working threads", lambda: ThreadPoolExecutor(usable_cores(), "latentstore-decode"))

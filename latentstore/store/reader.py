@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 # Decoding less than this takes no longer than handing it to another thread.
 _LIGHT_BYTES = 512 << 10
-_CACHED_SECONDS = 0.0002  # A disk that has answered this fast has a page cache in front of it.
+_MOST_DISK_THREADS = 16
 _TRIES = 2  # Bytes that fail their checksum may have been damaged only on their way.
 
 _Step = Callable[["Pending", Transfer], bool]  # True if it has finished the transfer, False if it has passed it on
@@ -108,18 +108,21 @@ class Reader:
         queue = collections.deque(sorted(transfers, key=lambda transfer: -transfer.size))
         if not self._location.local_path:
             pending._run_all(self._start, queue)
-        elif queue:  # A caller that is not alone has other windows under way, so a thread for each will do.
-            for _ in range(self._helpers(len(queue)) if alone else 1):
-                waiting_threads().submit(pending._run_all, self._load, queue)
+        elif queue:
+            self._share_out(pending, queue, alone)
         for rows in padding:
             rows.fill(0)
         if alone:
             pending._run_all(self._load, queue)
         return pending
 
-    def _helpers(self, ranges: int) -> int:
-        """Threads to share a lone read from a disk with its caller. Copying from the page cache needs a core each."""
-        return (ranges if self.latency > _CACHED_SECONDS else min(ranges, usable_cores())) - 1
+    def _share_out(self, pending: Pending, queue: collections.deque[Transfer], alone: bool) -> None:
+        """Start the threads that read from a disk. A lone read has its caller too; any other has company already."""
+        # Copies from the page cache need a core each, and further threads would only queue for the GIL.
+        copying = self._location.in_memory
+        threads = min(len(queue), usable_cores() if copying else _MOST_DISK_THREADS) - 1 if alone else 1
+        for _ in range(threads):
+            (working_threads() if copying else waiting_threads()).submit(pending._run_all, self._load, queue)
 
     def _start(self, pending: Pending, transfer: Transfer) -> bool:
         """Ask for the bytes, with no thread to wait for them if the location can do that."""
