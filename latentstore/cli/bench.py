@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from latentstore.cli.options import Json, StorageOptions, StoreUrl, Version, Where, open_store
-from latentstore.cli.terminal import count, out, out_json, out_table, say
+from latentstore.cli.terminal import out, out_json, out_table, say
 from latentstore.errors import UsageError
+from latentstore.explore.text import counted
 
 commands = typer.Typer()
 
@@ -60,7 +61,7 @@ def bench(
     names = [name.strip() for listed in streams for name in listed.split(",")] if streams else list(opened.streams)
     dataset = probe_dataset(opened, length, names if streams else None, where)
     for reason, clips in dataset.left_out.items():
-        say(f"left out {count(clips, 'clip')}: {reason}")
+        say(f"left out {counted(clips, 'clip')}: {reason}")
     say(f"reading {length}-frame windows of {', '.join(names)} for {seconds:g} s at each concurrency")
     levels = []
     for level in measure(dataset, concurrencies, seconds):

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from latentstore.cli import options
-from latentstore.cli.terminal import count, out, out_json, out_table
+from latentstore.cli.terminal import out, out_json, out_table
+from latentstore.explore.text import counted
 
 commands = typer.Typer()
 
@@ -36,7 +37,7 @@ def drift(
         out_json({"stream": found.stream, "windows": len(found.history), "lossless_frames": found.lossless, **figures})
         return
     name = opened.streams[found.stream]["model"]["name"]
-    out(f"{found.stream} ({name}), {count(len(found.history), 'window')} of {length} frames")
+    out(f"{found.stream} ({name}), {counted(len(found.history), 'window')} of {length} frames")
     out("Each figure is |latent - fresh encode| / |fresh encode|.")
     out()
     rows = zip(*columns.values(), strict=True)

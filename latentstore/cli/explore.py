@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from latentstore.cli.options import Device, StorageOptions, StoreUrl, Version, Where, open_store
-from latentstore.cli.terminal import count, out, say
+from latentstore.cli.terminal import out, say
+from latentstore.explore.text import counted
 
 commands = typer.Typer()
 
@@ -42,7 +43,7 @@ def show(
         if not len(opened):
             raise NotFoundError(f"{opened.url} has no clips at version {opened.version}; ingest some first")
         clip = next(iter(opened))
-        say(f"showing {clip!r}, the first of {count(len(opened), 'clip')}")
+        say(f"showing {clip!r}, the first of {counted(len(opened), 'clip')}")
     names = [name.strip() for listed in streams for name in listed.split(",")] if streams else None
     video = target.suffix.lower() == ".mp4"
     out(str(opened[clip].show(start, length, names, video=video, vae=vae, decode=decode, device=device).save(target)))
@@ -69,7 +70,7 @@ def report(
     write_whole(target, page.html.encode())
     for message in page.damage:
         say(f"error: {message}")
-    say(f"{count(page.clips, 'clip')}, {page.flagged:,} worth a look")
+    say(f"{counted(page.clips, 'clip')}, {page.flagged:,} worth a look")
     out(str(target))
     if page.damage:
         raise typer.Exit(1)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from latentstore.cli.options import Json, StorageOptions, StoreUrl, Version, Where, open_store, storage
-from latentstore.cli.terminal import count, out, out_json, out_table, say
+from latentstore.cli.terminal import out, out_json, out_table, say
+from latentstore.explore.text import counted
 from latentstore.storage.sizes import format_size
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ def ls(
     shown = [name for name in table.column_names if columns or name == "id" or table[name].null_count < len(table)]
     out_table(shown, ([_cell(name, row[name], whole=columns is not None) for name in shown] for row in rows))
     if len(table) < len(matching):
-        say(f"{len(table):,} of {count(len(matching), 'clip')}")
+        say(f"{len(table):,} of {counted(len(matching), 'clip')}")
 
 
 @commands.command()
@@ -108,7 +109,7 @@ def log(
         return
     out_table(("version", "time", "action", "clips", "change", "tags"), map(_log_line, entries))
     if len(numbers) <= head.number:
-        say(f"{len(numbers):,} of {count(head.number + 1, 'version')}; --limit 0 shows all")
+        say(f"{len(numbers):,} of {counted(head.number + 1, 'version')}; --limit 0 shows all")
 
 
 def _log_line(entry: Mapping[str, Any]) -> list[object]:
@@ -140,7 +141,7 @@ def _show_store(summary: Overview) -> None:
     length = (
         f"{hours:,.1f} h" if hours >= 1 else f"{hours * 60:.1f} min" if hours >= 1 / 60 else f"{hours * 3600:.1f} s"
     )
-    out(f"{summary.url}: {count(summary.clips, 'clip')}, {length}, {format_size(summary.nbytes)}")
+    out(f"{summary.url}: {counted(summary.clips, 'clip')}, {length}, {format_size(summary.nbytes)}")
     out(f"version: {summary.version}")
     for label, text in (
         ("recipe", summary.recipe),
@@ -167,7 +168,7 @@ def _show_store(summary: Overview) -> None:
     )
     remarks = [line for stream in summary.streams for line in _remarks(stream.name, stream.exact, stream.note)]
     remarks += [
-        f"{stream.name}: being replaced ({'; '.join(new.differences)}): {count(new.clips, 'clip')} done, "
+        f"{stream.name}: being replaced ({'; '.join(new.differences)}): {counted(new.clips, 'clip')} done, "
         f"{new.lacking:,} to go; readers get the old encoder until then"
         for stream in summary.streams
         if (new := stream.replacement)
@@ -204,7 +205,7 @@ def _clip_facts(store: Store, clip_id: str) -> dict[str, Any]:
 
 def _show_clip(facts: Mapping[str, Any]) -> None:
     padding = facts["num_frames"] - facts["valid_frames"]
-    frames = count(facts["num_frames"], "frame") + (f" ({padding:,} of them padding)" if padding else "")
+    frames = counted(facts["num_frames"], "frame") + (f" ({padding:,} of them padding)" if padding else "")
     size = f", {facts['width']}x{facts['height']}" if facts["width"] else ""
     out(f"{facts['id']}: {frames} at {facts['fps']} fps, {facts['duration']:.2f} s{size}")
     for key, value in facts["meta"].items():

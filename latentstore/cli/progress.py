@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from latentstore.cli.terminal import count, out, out_table, say
+from latentstore.cli.terminal import out, out_table, say
 from latentstore.errors import StorageError
+from latentstore.explore.text import counted
 
 if TYPE_CHECKING:
     from latentstore.ingest.run import Run
@@ -78,7 +79,7 @@ class Terminal:
             with self._listing():
                 self._failures.close()
         if self._failures and self._failures.untried:
-            clips = count(self._failures.untried, "clip")
+            clips = counted(self._failures.untried, "clip")
             say(f"note: {self._failures.path} keeps {clips} that failed earlier, which this run did not try")
 
     @contextlib.contextmanager
@@ -115,10 +116,12 @@ def print_summary(run: Run, summary: Summary, dry: bool, failures: str | None) -
 
     updated = f", {summary.updated:,} updated without encoding" if summary.updated else ""
     counts = f"{summary.stored:,} {'to store' if dry else 'stored'}{updated}, {summary.skipped:,} skipped (up to date)"
-    out(f"{count(summary.total, 'clip')}: {counts}, {summary.failed:,} failed")
+    out(f"{counted(summary.total, 'clip')}: {counts}, {summary.failed:,} failed")
     if dry:
         fetched = f" and download {format_size(summary.download_bytes)}" if summary.download_bytes else ""
-        out(f"Would write about {format_size(summary.bytes)}{fetched}, in about {count(summary.requests, 'request')}.")
+        out(
+            f"Would write about {format_size(summary.bytes)}{fetched}, in about {counted(summary.requests, 'request')}."
+        )
     else:
         where = f"{run.store.url} is at version {summary.version}"
         out(f"Wrote {format_size(summary.bytes)} in {summary.seconds:.1f} s; {where}.")
@@ -134,15 +137,17 @@ def print_summary(run: Run, summary: Summary, dry: bool, failures: str | None) -
                 out(f"{name}, {key}: {about[key]}")
     for reason in dict.fromkeys(reason for _, reason in summary.lacking):
         streams = {name: clips for (name, why), clips in summary.lacking.items() if why == reason}
-        out(f"{count(max(streams.values()), 'clip')} with {reason}: no {', '.join(streams)}")
+        out(f"{counted(max(streams.values()), 'clip')} with {reason}: no {', '.join(streams)}")
     if summary.refilmed:
-        out(f"Replaced {count(summary.refilmed, 'clip')} that the store held with another video, sound or cut.")
+        out(f"Replaced {counted(summary.refilmed, 'clip')} that the store held with another video, sound or cut.")
     for name, clips in summary.removed.items():
-        out(f"{'Would remove' if dry else 'Removed'} {name} from {count(clips, 'clip')}; earlier versions keep it.")
+        out(f"{'Would remove' if dry else 'Removed'} {name} from {counted(clips, 'clip')}; earlier versions keep it.")
     for name, clips in summary.replacing.items():
-        out(f"{name}: readers keep the old encoder until {count(clips, 'more clip')} get the new one, or are removed.")
+        out(
+            f"{name}: readers keep the old encoder until {counted(clips, 'more clip')} get the new one, or are removed."
+        )
     for name, clips in summary.withheld.items():
-        out(f"{name}: missing from {count(clips, 'finished clip')} until every clip has the new encoder.")
+        out(f"{name}: missing from {counted(clips, 'finished clip')} until every clip has the new encoder.")
     if failures:
         out(f"The failed clips are listed in {failures}.")
     if summary.stopped:

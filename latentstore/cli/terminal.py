@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from latentstore.explore.text import plain
 from latentstore.storage.redaction import redact
-
-# Control characters, line and paragraph separators, bidirectional overrides and lone surrogates.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def plain(value: object) -> str:
-    """`value` as one line of harmless text."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
 def out(line: str = "") -> None:
@@ -38,10 +30,6 @@ def out_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)).rstrip())
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _width(text: str) -> int:

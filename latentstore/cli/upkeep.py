@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from latentstore.cli.options import Json, StorageOptions, StoreUrl, Version, Where, open_store, storage
-from latentstore.cli.terminal import count, out, out_json, out_table, say
+from latentstore.cli.terminal import out, out_json, out_table, say
 from latentstore.errors import UsageError
+from latentstore.explore.text import counted
 from latentstore.storage.sizes import format_size
 
 if TYPE_CHECKING:
@@ -60,9 +61,9 @@ def verify(
         out(f"To mend it, run `{again}`{latest} to take the damaged streams out; then {_REDO}.")
     elif drop:
         if groups := sum(item.stream is None for item in verdict.damage):
-            out(f"Wrote the metadata of {count(groups, 'group')} again.")
+            out(f"Wrote the metadata of {counted(groups, 'group')} again.")
         if dropped:
-            out(f"Dropped {count(dropped, 'stream')}. Now {_REDO}.")
+            out(f"Dropped {counted(dropped, 'stream')}. Now {_REDO}.")
     _say_refused(refused)
     raise typer.Exit(1 if verdict.damage else 0)
 
@@ -88,9 +89,9 @@ def rm(
     elif dry_run:
         for clip_id in removed:
             out(clip_id)
-        say(f"Would remove {count(len(removed), 'clip')} of {len(store):,}.")
+        say(f"Would remove {counted(len(removed), 'clip')} of {len(store):,}.")
     elif removed:
-        out(f"Removed {count(len(removed), 'clip')}. The data stays in version {store.version} until `gc` takes it.")
+        out(f"Removed {counted(len(removed), 'clip')}. The data stays in version {store.version} until `gc` takes it.")
     else:
         out("Removed no clip.")
     _say_refused(refused)
@@ -137,7 +138,7 @@ def compact(url: StoreUrl, as_json: Json = False, options: StorageOptions = None
     if as_json:
         out_json({"segments_before": before, "segments_after": after, "replaced": replaced})
     else:
-        out(f"Compacted {count(before, 'segment')} into {after:,}." if replaced else "There was nothing to compact.")
+        out(f"Compacted {counted(before, 'segment')} into {after:,}." if replaced else "There was nothing to compact.")
 
 
 @commands.command()
@@ -160,13 +161,13 @@ def gc(
     if as_json:
         out_json(dataclasses.asdict(done))
         return
-    versions, objects = count(done.versions_collected, "version"), count(done.objects, "object")
+    versions, objects = counted(done.versions_collected, "version"), counted(done.objects, "object")
     what = f"Collected {versions} and deleted {objects}" if delete else f"Would collect {versions} and delete {objects}"
-    out(f"{what} ({format_size(done.nbytes)}), keeping {count(done.versions_kept, 'version')}.")
+    out(f"{what} ({format_size(done.nbytes)}), keeping {counted(done.versions_kept, 'version')}.")
     if done.too_young:
-        out(f"Spared {count(done.too_young, 'unneeded object')} younger than {min_age_days:g} days.")
+        out(f"Spared {counted(done.too_young, 'unneeded object')} younger than {min_age_days:g} days.")
     if done.unknown:
-        out(f"Left alone {count(done.unknown, 'object')} that latentstore did not write.")
+        out(f"Left alone {counted(done.unknown, 'object')} that latentstore did not write.")
     if not delete:
         out("This was a dry run; add --delete to do it.")
 
@@ -205,14 +206,14 @@ def _show_damage(verdict: Verdict, deep: bool) -> None:
     clips = len({item.clip for item in verdict.damage})
     out(
         f"Version {verdict.version}: checked the {'checksums' if deep else 'sizes'} of "
-        f"{count(verdict.streams, 'stream')} ({format_size(verdict.nbytes)}) in {count(verdict.clips, 'clip')}; "
-        + (f"found damage in {count(clips, 'clip')}." if clips else "found no damage.")
+        f"{counted(verdict.streams, 'stream')} ({format_size(verdict.nbytes)}) in {counted(verdict.clips, 'clip')}; "
+        + (f"found damage in {counted(clips, 'clip')}." if clips else "found no damage.")
     )
 
 
 def _show_repair(done: Repair) -> None:
     what = "Rebuilt the catalog under a new UUID" if done.rebuilt else "The catalog was whole; wrote the root again"
-    out(f"{what}: {count(done.clips, 'clip')} at version {done.version}.")
+    out(f"{what}: {counted(done.clips, 'clip')} at version {done.version}.")
     for line in done.decisions:
         out(f"Settled: {line}")
     for line in done.not_recovered:

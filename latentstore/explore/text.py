@@ -1,4 +1,4 @@
-"""Numbers and users' text as previews, reprs and the report show them."""
+"""Numbers and users' text as the terminal, previews, reprs and the report show them."""
 
 from __future__ import annotations
 
@@ -9,10 +9,14 @@ import re
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def plain(value: object) -> str:
+    """`value` as one line that can neither steer a terminal nor turn its neighbours round."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
+
+
 def one_line(value: object, limit: int = 2000) -> str:
-    """At most `limit` characters that can neither steer a terminal nor turn their neighbours round."""
-    text = re.sub(r"[\t\r\n]+", " ", str(value)[: limit + 1])
-    text = _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """The same in at most `limit` characters, with tabs and line ends as spaces."""
+    text = plain(re.sub(r"[\t\r\n]+", " ", str(value)[: limit + 1]))
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 

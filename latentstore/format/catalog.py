@@ -163,6 +163,12 @@ class Catalog:
             parts.append(part.append_column("row", pa.array(np.arange(len(part), dtype=np.int32))))
         return rows.newest(pa.concat_tables(parts).combine_chunks())
 
+    def newest_by_segment(self) -> list[np.ndarray]:
+        """For each segment, its rows that are their clip's newest, tombstones included."""
+        newest = self.newest_rows()
+        owners, numbers = newest["segment"].to_numpy(), newest["row"].to_numpy()
+        return [numbers[owners == at] for at in range(len(self.segments))]
+
     def _live(self) -> pa.Table:
         def build() -> pa.Table:
             table = self.newest_rows()

@@ -55,9 +55,7 @@ def _due(catalog: Catalog) -> list[Merge]:
 
 
 def _everything(catalog: Catalog) -> list[Merge]:
-    newest = catalog.newest_rows()
-    owners, numbers = newest["segment"].to_numpy(), newest["row"].to_numpy()
-    kept = [(segment, numbers[owners == at]) for at, segment in enumerate(catalog.segments)]
+    kept = zip(catalog.segments, catalog.newest_by_segment(), strict=True)
     bins: list[list[tuple[Segment, np.ndarray]]] = []
     total = 0.0
     for segment, rows in sorted(kept, key=lambda pair: _fullness(pair[0], len(pair[1]))):

@@ -8,8 +8,9 @@ import typer
 
 from latentstore.cli import options
 from latentstore.cli.pipeline import Pipeline, pipeline_command
-from latentstore.cli.terminal import count, out, out_json, say
+from latentstore.cli.terminal import out, out_json, say
 from latentstore.errors import UsageError
+from latentstore.explore.text import counted
 
 
 @pipeline_command
@@ -72,6 +73,6 @@ def export_omniavatar(
     if json:
         out_json({"exported": exported, "failed": failed, "list": listed})
     else:
-        out(f"{count(len(ids), 'clip')}: {exported:,} exported, {len(failed):,} failed. {listed} lists the folders.")
+        out(f"{counted(len(ids), 'clip')}: {exported:,} exported, {len(failed):,} failed. {listed} lists the folders.")
     if failed:
         raise typer.Exit(1)

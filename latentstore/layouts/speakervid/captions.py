@@ -63,7 +63,9 @@ class Captions:
             values = _json_object(url, options)
         except NotFoundError:
             return Caption(None)
-        except (UsageError, StorageError):
+        except (UsageError, StorageError) as error:
+            if isinstance(error, StorageError) and paths.is_url(url):
+                raise  # An outage must not turn good captions into the placeholder.
             return Caption(self.placeholder, "an unreadable caption file")
         texts = (text.strip() for field in self.fields if isinstance(text := values.get(field), str))
         found = next(filter(None, texts), None)

@@ -19,7 +19,6 @@ from latentstore.storage.fanout import fan_out
 from latentstore.store.upkeep.batches import batched
 from latentstore.store.upkeep.history import versions
 from latentstore.store.upkeep.listing import key_hashes, position
-from latentstore.store.upkeep.records import newest_by_segment
 
 _Slots = tuple[tuple[str, str, str], ...]  # each stream's name, spec column and placement column
 
@@ -71,7 +70,7 @@ def _new_rows(catalog: Catalog, before: Version | None, version: Version) -> lis
             return []
         if (held := set(before.segments)) <= set(version.segments):
             return [(ref, np.arange(ref.rows)) for ref in version.segments if ref not in held]
-    newest = newest_by_segment(catalog.at(version))
+    newest = catalog.at(version).newest_by_segment()
     return [(ref, rows) for ref, rows in zip(version.segments, newest, strict=True) if len(rows)]
 
 
