@@ -116,6 +116,20 @@ def explain(error: Exception, action: str, url: str) -> LatentStoreError:
     return StorageError(f"cannot {action} {url}: {remedy or _remedy(error, kind, status)} ({detail})")
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """For an error that has been dealt with, and those behind it.
+
+    An error is often part of a reference cycle, and its frames refer to the buffers being read. A whole batch would
+    stay in memory until the garbage collector came, which many training loops turn off.
+    """
+    errors, seen = [error], set()
+    while errors:
+        if isinstance(error := errors.pop(), BaseException) and id(error) not in seen:
+            seen.add(id(error))
+            error.__traceback__ = None
+            errors += [error.__cause__, error.__context__]
+
+
 def _remedy(error: Exception, kind: Kind, status: int) -> str:
     number = getattr(error, "errno", None)
     if _untrusted(error):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from latentstore.storage.failures import Kind, classify, reply_of
+from latentstore.storage.failures import Kind, classify, drop_tracebacks, reply_of
 from latentstore.storage.process import count
 
 T = TypeVar("T")
@@ -49,6 +49,7 @@ class Retrier:
                 if left <= 0 or (expiries >= _NEVER_ACCEPTED_ATTEMPTS and not self._accepted):
                     raise
                 _log.debug("retrying after %s %s", type(error).__name__, reply_of(error))
+                drop_tracebacks(error)
             else:
                 self.has_worked()
                 return result

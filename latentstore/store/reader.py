@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latentstore.errors import CorruptDataError, NotFoundError, StorageError, UsageError
+from latentstore.errors import CorruptDataError, LatentStoreError, NotFoundError, StorageError, UsageError
 from latentstore.format.dtypes import byte_view
 from latentstore.format.log import Version, raise_if_collected
 from latentstore.format.plan import ReadPlan
+from latentstore.storage.failures import drop_tracebacks
 from latentstore.storage.location import Location
 from latentstore.storage.machine import usable_cores
 from latentstore.storage.pools import waiting_threads, working_threads
@@ -73,6 +74,8 @@ class Pending:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
+            if isinstance(error, LatentStoreError | CancelledError):
+                drop_tracebacks(error)
             self._errors[transfer] = error
         transfer.drop_memory()
         self.bytes_left -= transfer.size

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from latentstore.storage import process
+from latentstore.storage.failures import drop_tracebacks
 from latentstore.training.buffers import Allocate
 from latentstore.training.collation import batch_memory, without_rows
 from latentstore.training.dataset import WindowDataset
@@ -124,6 +125,7 @@ class _Pipeline:
         with self._lock:
             self._closed = True
             started = list(self._started)
+            self._started.clear()
             self._ready.clear()
             for waiting in (self._planner, self._collator, self._user):
                 waiting.notify()
@@ -193,6 +195,8 @@ class _Pipeline:
                 pass
         except BaseException as error:
             end = error
+            if self._closed:  # Nobody will see it.
+                drop_tracebacks(error)
         with self._lock:
             self._ready.append(end)
             self._user.notify()
@@ -207,6 +211,8 @@ class _Pipeline:
             return False
         ready = self._deliver(entry), entry.nbytes
         with self._lock:
+            if self._closed:
+                return False
             self._started.popleft()
             self._ready.append(ready)
             del entry, ready  # Before the user can have the batch, so that theirs is the last reference.

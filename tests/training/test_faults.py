@@ -1,9 +1,14 @@
+import gc
+import itertools
 import shutil
+import time
+import weakref
 
 import pytest
 from torch.utils.data import DataLoader
 
 import latentstore as ls
+from latentstore.store.recycler import Recycler
 from tests.support.proxy import KINDS
 from tests.training.numbered import checked, damage, flat, global_batches, windows, write_numbered
 
@@ -18,6 +23,27 @@ def damaged(tmp_path):
     return store, sound
 
 
+@pytest.fixture
+def all_freed(monkeypatch):
+    """Waits until all the memory that was read into is free, with the garbage collector off."""
+    loans, lend = [], Recycler.__call__
+
+    def lend_and_note(recycler, size):
+        loans.append(weakref.ref(loan := lend(recycler, size)))
+        return loan
+
+    def wait():
+        deadline = time.monotonic() + 10
+        while (alive := sum(loan() is not None for loan in loans)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return loans and not alive
+
+    monkeypatch.setattr(Recycler, "__call__", lend_and_note)
+    gc.disable()
+    yield wait
+    gc.enable()
+
+
 # A new worker's first connection can take longer than the patience that makes stalls quick to test.
 @pytest.mark.parametrize(("workers", "kinds"), [(0, KINDS), (2, [kind for kind in KINDS if kind != "stall"])])
 def test_every_tensor_is_right_while_a_tenth_of_requests_fail(proxy, tmp_path, workers, kinds):
@@ -30,6 +56,32 @@ def test_every_tensor_is_right_while_a_tenth_of_requests_fail(proxy, tmp_path, w
     assert checked(loader, 9) == expected
     assert {request.fault for request in proxy.requests} >= set(kinds)
     assert loader.stats()["retries"] > 10
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_retried_reads_keep_no_batch_in_memory(proxy, all_freed, direct):
+    store = ls.open(proxy.url, storage_options=proxy.options | {"stall_seconds": 0.5, "direct": direct})
+    loader = ls.WindowLoader(ls.WindowDataset(store, 9, epoch_size=120), 6)
+    proxy.inject(0.1, [*KINDS, "chunked"])
+    assert len(checked(loader, 9)) == 20
+    assert loader.stats()["retries"] > 10
+    assert all_freed()
+
+
+def test_an_abandoned_pass_keeps_no_batch_in_memory(proxy, all_freed):
+    store = ls.open(proxy.url, storage_options=proxy.options)
+    loader = ls.WindowLoader(ls.WindowDataset(store, 9, epoch_size=600), 6)
+    proxy.delay = 0.05
+    for _ in range(3):
+        assert len(checked(itertools.islice(loader, 2), 9)) == 2
+    assert all_freed()
+
+
+def test_skipped_damage_keeps_no_batch_in_memory(damaged, all_freed):
+    loader = ls.WindowLoader(ls.WindowDataset(damaged[0], 9, on_error="skip"), 4)
+    assert len(checked(loader, 9)) == 3
+    assert loader.stats()["skipped"] >= 2
+    assert all_freed()
 
 
 def test_an_outage_past_the_deadline_is_an_error_and_never_a_skip(proxy):

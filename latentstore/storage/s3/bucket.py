@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from latentstore.storage.backend import Buffer, ObjectInfo, ShortObjectError
-from latentstore.storage.failures import Kind, ReplyError, classify, reply_of
+from latentstore.storage.failures import Kind, ReplyError, classify, drop_tracebacks, reply_of
 from latentstore.storage.pools import waiting_threads
 from latentstore.storage.process import count
 from latentstore.storage.s3.client import Client
@@ -144,7 +144,8 @@ class S3Backend:
             if (route := client.route(bucket)) is None:
                 return self._read_through_s3fs(read)
             read.attempt(route)
-        except UnusualError:
+        except UnusualError as error:
+            drop_tracebacks(error)
             client.forget(bucket)
             self._read_through_s3fs(read)
             client.strike()
