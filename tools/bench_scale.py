@@ -96,7 +96,7 @@ def build_store(url: str, options: dict, clips: int) -> int:
 
     from latentstore.format.commit import Committer
     from latentstore.format.rows import column_types
-    from latentstore.format.segment import write_segment
+    from latentstore.format.segment_writer import write_segment
     from latentstore.storage.location import Location
 
     write_real_clips(url, options)

@@ -18,11 +18,12 @@ from latentstore.format import compaction, paths
 from latentstore.format.catalog import Catalog
 from latentstore.format.lease import Lease, enforces_put_if_absent
 from latentstore.format.log import SegmentRef, Version, latest_number, latest_version, read_version
+from latentstore.format.mapped import release_memory
 from latentstore.format.nodes import create_root, group_document
 from latentstore.format.records import ClipRecord, StreamRecord
 from latentstore.format.rows import to_table
 from latentstore.format.schema import Schema
-from latentstore.format.segment import write_segment
+from latentstore.format.segment_writer import write_segment
 from latentstore.storage.location import Location
 
 MAX_AGE_DAYS = 3  # `gc` spares unreferenced objects for longer than this.
@@ -196,6 +197,7 @@ class Committer:
 
     def _merge(self, group: compaction.Merge) -> int:
         merged = compaction.write(group)
+        release_memory()
         read = {segment.ref for segment in group.segments}
 
         def change(catalog: Catalog) -> Version | None:

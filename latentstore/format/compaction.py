@@ -11,13 +11,15 @@ import pyarrow as pa
 from latentstore.format.catalog import Catalog
 from latentstore.format.log import SegmentRef
 from latentstore.format.rows import CLIP_COLUMNS, column_types, newest
-from latentstore.format.segment import Segment, write_segment
+from latentstore.format.segment import GROUP_ROWS, Columns, Segment
+from latentstore.format.segment_writer import stream_segment
 from latentstore.storage.fanout import fan_out
 
-# A merge is held in memory, so its result has a ceiling.
+# A writer waits for its merges, and a reader fetches a segment's whole footer, so segments have a ceiling.
 MAX_ROWS = 131_072
 MAX_BYTES = 256 << 20
 DUE_SEGMENTS = 16
+_THREADS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,15 +73,50 @@ def _everything(catalog: Catalog) -> list[Merge]:
 
 def write(merge: Merge) -> list[SegmentRef]:
     """The merged segment, or none if no row is left. Tombstones stay: a later write of their id follows them."""
-    columns = column_types(merge.catalog.schema)
-
-    def read(pair: tuple[Segment, np.ndarray | None]) -> pa.Table:
-        segment, rows = pair
-        return segment.read(columns) if rows is None else segment.read(columns).take(rows)
-
     wanted = [(s, rows) for s, rows in zip(merge.segments, merge.keep, strict=True) if rows is None or len(rows)]
     if not wanted:
         return []
-    table = newest(pa.concat_tables(fan_out(read, wanted, 8)))
-    used = [name for name in table.column_names if name in CLIP_COLUMNS or table[name].null_count < len(table)]
-    return [write_segment(merge.catalog.location, table.select(used))]
+    segments = [segment for segment, _ in wanted]
+    sources, numbers = _newest_rows(wanted)
+    present = set(CLIP_COLUMNS).union(*(segment.column_names() for segment in segments))
+    columns = {name: kind for name, kind in column_types(merge.catalog.schema).items() if name in present}
+    cursors = [_Cursor(segment, columns) for segment in segments]
+    spans = (slice(at, at + GROUP_ROWS) for at in range(0, len(sources), GROUP_ROWS))
+    groups = (_gather(cursors, sources[span], numbers[span]) for span in spans)
+    return [stream_segment(merge.catalog.location, pa.schema(columns), groups)]
+
+
+def _newest_rows(wanted: Sequence[tuple[Segment, np.ndarray | None]]) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of the result, in order: which segment has it, and as which row."""
+
+    def read(at: int) -> pa.Table:
+        segment, rows = wanted[at]
+        table = segment.read({name: CLIP_COLUMNS[name] for name in ("id", "generation")})
+        table = table.append_column("source", pa.array(np.full(len(table), at)))
+        table = table.append_column("row", pa.array(np.arange(len(table))))
+        return table if rows is None else table.take(rows)
+
+    table = newest(pa.concat_tables(fan_out(read, range(len(wanted)), _THREADS)))
+    return table["source"].to_numpy(), table["row"].to_numpy()
+
+
+class _Cursor:
+    """Holds one row group of a segment. Segments are sorted as the result is, so none is read twice."""
+
+    def __init__(self, segment: Segment, columns: Columns) -> None:
+        self._segment, self._columns = segment, columns
+        self._held: dict[int, pa.Table] = {}
+
+    def take(self, rows: np.ndarray) -> pa.Table:
+        groups, parts = rows // GROUP_ROWS, []
+        for group in np.unique(groups).tolist():
+            if group not in self._held:
+                self._held.clear()
+                self._held[group] = self._segment.read(self._columns, group)
+            parts.append(self._held[group].take(rows[groups == group] % GROUP_ROWS))
+        return pa.concat_tables(parts)
+
+
+def _gather(cursors: Sequence[_Cursor], sources: np.ndarray, rows: np.ndarray) -> pa.Table:
+    parts = fan_out(lambda at: cursors[at].take(rows[sources == at]), np.unique(sources).tolist(), _THREADS)
+    return pa.concat_tables(parts).take(np.argsort(np.argsort(sources, kind="stable")))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import io
 import json
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,30 +22,12 @@ from latentstore.format.rows import TEXT
 from latentstore.storage.location import Location
 
 GROUP_ROWS = 2048
-SMALL_BYTES = 256 << 10  # Such a file is fetched whole and kept in memory.
+FIRST_IDS = "latentstore.first_ids"
 _GAP_BYTES = 128 << 10  # Fetching this much in vain is cheaper than another request.
 _FETCH_BYTES = 16 << 20  # Row groups are fetched together, up to this much.
-_FIRST_IDS = "latentstore.first_ids"
 
 Columns = Mapping[str, pa.DataType]
 _Span = tuple[int, int]
-
-
-def write_segment(location: Location, table: pa.Table) -> SegmentRef:
-    """`table` must be sorted by id."""
-    sink = pa.BufferOutputStream()
-    options = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True, "store_schema": False}
-    # These differ in every row, so a dictionary would only be one more copy for a reader to hold.
-    repetitive = [name for name in table.column_names if not name.startswith(("chunks:", "placement:", "moments:"))]
-    with pq.ParquetWriter(sink, table.schema, use_dictionary=repetitive, **options) as writer:
-        writer.write_table(table, row_group_size=GROUP_ROWS)
-        first_ids = [table["id"][row].as_py() for row in range(0, len(table), GROUP_ROWS)]
-        writer.add_key_value_metadata({_FIRST_IDS: json.dumps(first_ids)})
-    data = sink.getvalue().to_pybytes()
-    tail = len(data) if len(data) <= SMALL_BYTES else int.from_bytes(data[-8:-4], "little") + 8
-    ref = SegmentRef(uuid.uuid4().hex, len(table), len(data), tail, crc32c(data[-tail:]))
-    location.put(paths.segment_key(ref.name), data)
-    return ref
 
 
 class _SparseFile(io.RawIOBase):
@@ -103,9 +84,13 @@ class Segment:
         index, row = divmod(row, GROUP_ROWS)
         return [column[row].as_py() for column in self.group(index, columns)]
 
-    def read(self, columns: Columns) -> pa.Table:
-        """These columns of every row. Nothing is kept."""
-        return self._read_groups(range(-(-self.ref.rows // GROUP_ROWS)), columns)
+    def read(self, columns: Columns, group: int | None = None) -> pa.Table:
+        """These columns of every row, or of one row group. Nothing is kept."""
+        return self._read_groups(range(-(-self.ref.rows // GROUP_ROWS)) if group is None else [group], columns)
+
+    def column_names(self) -> list[str]:
+        """Those in the file. Any other reads as nulls."""
+        return self._metadata().schema.names
 
     def find(self, clip_id: str) -> int | None:
         """The row with this id. Only one row group's ids are read."""
@@ -134,7 +119,7 @@ class Segment:
         return build().combine_chunks() if self.small else mapped(self.folder, [self.ref.name, key], build)
 
     def _read_first_ids(self) -> pa.Table:
-        return pa.table({"id": json.loads(self._metadata().metadata[_FIRST_IDS.encode()])})
+        return pa.table({"id": json.loads(self._metadata().metadata[FIRST_IDS.encode()])})
 
     def _metadata(self) -> pq.FileMetaData:
         if self._footer is None:

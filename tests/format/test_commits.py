@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import latentstore as ls
-from latentstore.format import commit, compaction, segment
+from latentstore.format import commit, compaction, segment, segment_writer
 from latentstore.format.commit import Committer
 from latentstore.storage.location import Location
 from tests.support.proxy import Proxy
@@ -98,7 +98,7 @@ def test_compaction_replaces_only_the_segments_that_it_read(tmp_path):
 
 @pytest.fixture
 def large_segments():
-    with mock.patch.object(segment, "SMALL_BYTES", 0), mock.patch.object(segment, "_GAP_BYTES", 0):
+    with mock.patch.object(segment_writer, "SMALL_BYTES", 0), mock.patch.object(segment, "_GAP_BYTES", 0):
         yield
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import chisquare
 
 import latentstore as ls
-from latentstore.format import segment
+from latentstore.format import segment_writer
 from tests.training.numbered import check_sample, windows, write_numbered
 
 
@@ -165,7 +165,7 @@ def test_mixing_two_encoders_under_one_name_warns(store, tmp_path):
 
 
 def test_a_large_catalogs_selections_are_built_once_and_never_confused(tmp_path, monkeypatch):
-    monkeypatch.setattr(segment, "SMALL_BYTES", 0)
+    monkeypatch.setattr(segment_writer, "SMALL_BYTES", 0)
     monkeypatch.setenv("LATENTSTORE_CACHE", str(tmp_path / "cache"))
     url = write_numbered(tmp_path / "store", [5, 9, 13, 17]).url
     variants = [{}, {"length": 13}, {"where": "n < 2"}, {"pad": "repeat"}, {"step": 2}, {"sampling": "sweep", "hop": 2}]

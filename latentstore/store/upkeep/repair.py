@@ -18,7 +18,7 @@ from latentstore.format.log import SegmentRef, Version, latest_number, surviving
 from latentstore.format.nodes import clip_attributes, group_document, root_document
 from latentstore.format.records import ClipRecord
 from latentstore.format.schema import Schema
-from latentstore.format.segment import write_segment
+from latentstore.format.segment_writer import write_segment
 from latentstore.storage.fanout import fan_out
 from latentstore.storage.location import Location
 from latentstore.store.upkeep.batches import batched
