@@ -1,6 +1,6 @@
 """Ingest benchmark: how it scales with workers, how close it stays to its models' own time, and its peak memory.
 
-    python tools/bench_ingest.py [--parts workers models memory] [--runs 3]
+    python tools/bench_ingest.py [--parts workers models memory counts] [--runs 3]
 
 Every figure is of the real command, start-up included, on drawn clips in a temporary folder. Linux only.
 """
@@ -134,13 +134,16 @@ def memory(folder: Path, demo: Path, runs: int) -> None:
     for recipe, minutes in itertools.product(("raw", "small"), clips):
         peak = ingest(manifest(clips[minutes], 1), "--recipe", recipe, "--workers", "1")["peak"]
         print(f"{recipe}, one clip of {minutes} min at 256x256: peak {peak / 1e6:.0f} MB")
+
+
+def counts(folder: Path, demo: Path, runs: int) -> None:
     tiny = write_clip(folder / "tiny.mp4", demo, 1, 32)
-    for count in (2500, 10_000):
+    for count in (2500, 10_000, 40_000):  # The last is enough for a merge of the catalog's segments.
         peak = ingest(manifest(tiny, count), "--recipe", "raw", "--workers", "2")["peak"]
         print(f"raw, {count} clips of 1 s at 32x32, 2 workers: peak {peak / 1e6:.0f} MB")
 
 
-PARTS: dict[str, Callable[[Path, Path, int], None]] = {"workers": workers, "models": models, "memory": memory}
+PARTS: dict[str, Callable[[Path, Path, int], None]] = {f.__name__: f for f in (workers, models, memory, counts)}
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentstore.storage import process
-from latentstore.storage.machine import usable_cores
+from latentstore.storage.machine import idle_seconds, usable_cores
 from latentstore.store.store import Store
 from latentstore.training.dataset import WindowDataset
 
@@ -39,6 +39,7 @@ class Level:
     requests_per_window: float
     retries: int
     hedges: int
+    cores_idle: float | None = None  # used by no process at all
 
 
 @dataclass(frozen=True)
@@ -79,14 +80,14 @@ def _level(dataset: WindowDataset, concurrency: int, seconds: float) -> Level:
             over.set()  # After an error the others need not go on.
         return times
 
-    before, cpu, began = process.counters(), time.process_time(), time.perf_counter()
+    before, idle, cpu, began = process.counters(), idle_seconds(), time.process_time(), time.perf_counter()
     with ThreadPoolExecutor(concurrency, "latentstore-probe") as pool:
         try:
             threads = [pool.submit(read, first) for first in range(concurrency)]
             over.wait(seconds)
         finally:
             over.set()
-        stopped = time.perf_counter()
+        stopped, idle_then = time.perf_counter(), idle_seconds()
     asked, came = np.array([pair for thread in threads for pair in thread.result()]).T
     after, cpu, windows = process.counters(), time.process_time() - cpu, len(came)
     # Windows under way at the stop count in part, so that waiting for the last straggler does not lower the rate.
@@ -106,6 +107,7 @@ def _level(dataset: WindowDataset, concurrency: int, seconds: float) -> Level:
         requests_per_window=(after.requests - before.requests) / windows,
         retries=after.retries - before.retries,
         hedges=after.hedges - before.hedges,
+        cores_idle=(idle_then - idle) / (stopped - began) if idle and idle_then else None,
     )
 
 
@@ -137,6 +139,11 @@ def _limit(levels: Sequence[Level], best: Level, cores: int) -> tuple[str, str]:
         return "latency", (
             f"Limited by latency: the rate was still rising at {levels[-1].concurrency} windows in flight. Try a "
             "higher --concurrency. In training, more WindowLoader workers keep more in flight."
+        )
+    if best.cores_idle is not None and best.cores_idle <= (1 - _BUSY) * cores:
+        return "cpu", (
+            f"Limited by CPU: other programs kept the cores busy, and this one got {best.cores_used:.1f} of {cores}. "
+            f"Measure again on a quiet machine to see what the link allows. {cheaper}"
         )
     if _ONE_CORE[0] <= best.cores_used <= _ONE_CORE[1]:
         return "process", (

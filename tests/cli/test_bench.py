@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -83,6 +85,12 @@ def levels(rates, cpu_ms, size, retries=0):
 )
 def test_advice_names_the_limit(rates, cpu_ms, size, limit):
     assert advise(levels(rates, cpu_ms, size), cores=8).limit == limit
+
+
+@pytest.mark.parametrize(("idle", "limit"), [(0.2, "cpu"), (6, "bandwidth")])
+def test_cores_that_other_programs_keep_busy_are_not_taken_for_a_slow_link(idle, limit):
+    measured = [dataclasses.replace(level, cores_idle=idle) for level in levels((12, 29, 30), 10, 8e6)]
+    assert advise(measured, cores=8).limit == limit
 
 
 def test_advice_gives_the_least_concurrency_that_suffices_and_counts_retries():
