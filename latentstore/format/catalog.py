@@ -155,13 +155,7 @@ class Catalog:
         return self.memo(["column", name, str(self._types[name])], lambda: self._gather(name))[name]
 
     def newest_rows(self) -> pa.Table:
-        """`id`, `generation`, `deleted`, `segment` and `row` of each id's newest row, sorted by id."""
-        places = {"segment": pa.int32(), "row": pa.int32()}
-        parts = [pa.schema(_IDENTITY | places).empty_table()]
-        for at, part in enumerate(fan_out(lambda segment: segment.read(_IDENTITY), self.segments, 8)):
-            part = part.append_column("segment", pa.array(np.full(len(part), at, np.int32)))
-            parts.append(part.append_column("row", pa.array(np.arange(len(part), dtype=np.int32))))
-        return rows.newest(pa.concat_tables(parts).combine_chunks())
+        return newest_rows(self.segments)
 
     def newest_by_segment(self) -> list[np.ndarray]:
         """For each segment, its rows that are their clip's newest, tombstones included."""
@@ -191,3 +185,17 @@ class Catalog:
 
     def _columns(self, slot: Slot, fields: Sequence[str]) -> Columns:
         return {slot.column(field): rows.SLOT_COLUMNS[field] for field in fields}
+
+
+def newest_rows(segments: Sequence[Segment], among: Sequence[np.ndarray | None] | None = None) -> pa.Table:
+    """`id`, `generation`, `deleted`, `segment` and `row` of each id's newest row, sorted by id.
+
+    `among` gives the rows that count in each segment (None: all).
+    """
+    places = {"segment": pa.int32(), "row": pa.int32()}
+    parts = [pa.schema(_IDENTITY | places).empty_table()]
+    for at, part in enumerate(fan_out(lambda segment: segment.read(_IDENTITY), segments, 8)):
+        part = part.append_column("segment", pa.array(np.full(len(part), at, np.int32)))
+        part = part.append_column("row", pa.array(np.arange(len(part), dtype=np.int32)))
+        parts.append(part if among is None or among[at] is None else part.take(among[at]))
+    return rows.newest(pa.concat_tables(parts).combine_chunks())

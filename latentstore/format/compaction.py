@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from latentstore.format.catalog import Catalog
+from latentstore.format.catalog import Catalog, newest_rows
 from latentstore.format.log import SegmentRef
-from latentstore.format.rows import CLIP_COLUMNS, column_types, newest
+from latentstore.format.rows import CLIP_COLUMNS, column_types
 from latentstore.format.segment import GROUP_ROWS, Columns, Segment
 from latentstore.format.segment_writer import stream_segment
 from latentstore.storage.fanout import fan_out
@@ -77,27 +77,14 @@ def write(merge: Merge) -> list[SegmentRef]:
     if not wanted:
         return []
     segments = [segment for segment, _ in wanted]
-    sources, numbers = _newest_rows(wanted)
+    order = newest_rows(segments, [rows for _, rows in wanted])
+    sources, numbers = order["segment"].to_numpy(), order["row"].to_numpy()
     present = set(CLIP_COLUMNS).union(*(segment.column_names() for segment in segments))
     columns = {name: kind for name, kind in column_types(merge.catalog.schema).items() if name in present}
     cursors = [_Cursor(segment, columns) for segment in segments]
     spans = (slice(at, at + GROUP_ROWS) for at in range(0, len(sources), GROUP_ROWS))
     groups = (_gather(cursors, sources[span], numbers[span]) for span in spans)
     return [stream_segment(merge.catalog.location, pa.schema(columns), groups)]
-
-
-def _newest_rows(wanted: Sequence[tuple[Segment, np.ndarray | None]]) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of the result, in order: which segment has it, and as which row."""
-
-    def read(at: int) -> pa.Table:
-        segment, rows = wanted[at]
-        table = segment.read({name: CLIP_COLUMNS[name] for name in ("id", "generation")})
-        table = table.append_column("source", pa.array(np.full(len(table), at)))
-        table = table.append_column("row", pa.array(np.arange(len(table))))
-        return table if rows is None else table.take(rows)
-
-    table = newest(pa.concat_tables(fan_out(read, range(len(wanted)), _THREADS)))
-    return table["source"].to_numpy(), table["row"].to_numpy()
 
 
 class _Cursor:

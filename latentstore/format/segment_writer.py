@@ -11,12 +11,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from latentstore.errors import StorageError
 from latentstore.format import paths
 from latentstore.format.chunks import crc32c
 from latentstore.format.log import SegmentRef
 from latentstore.format.segment import FIRST_IDS, GROUP_ROWS
 from latentstore.storage.location import Location
+from latentstore.storage.scratch import temporary_space
 
 SMALL_BYTES = 256 << 10  # Such a file is fetched whole and kept in memory.
 
@@ -32,18 +32,12 @@ def write_segment(location: Location, table: pa.Table) -> SegmentRef:
 
 def stream_segment(location: Location, schema: pa.Schema, groups: Iterable[pa.Table]) -> SegmentRef:
     """Holds one of `groups` at a time, and the rest in a temporary file. All but the last have `GROUP_ROWS` rows."""
-    try:
-        with tempfile.NamedTemporaryFile(prefix="latentstore-segment-") as spool:
-            with pa.OSFile(spool.name, "wb") as file:
-                rows = _write(file, schema, groups)
-            with pa.OSFile(spool.name) as file:
-                ref = _describe(file, rows)
-            location.put(paths.segment_key(ref.name), Path(spool.name))
-    except OSError as error:
-        raise StorageError(
-            f"cannot merge the catalog's segments in {tempfile.tempdir or 'a temporary folder'}: "
-            f"{error.strerror or error}; free some space, or set TMPDIR. No clip is lost"
-        ) from None
+    with temporary_space(), tempfile.NamedTemporaryFile(prefix="latentstore-segment-") as spool:
+        with pa.OSFile(spool.name, "wb") as file:
+            rows = _write(file, schema, groups)
+        with pa.OSFile(spool.name) as file:
+            ref = _describe(file, rows)
+        location.put(paths.segment_key(ref.name), Path(spool.name))
     return ref
 
 

@@ -13,11 +13,12 @@ from typing import IO
 
 import numpy as np
 
-from latentstore.errors import CorruptDataError, StorageError
+from latentstore.errors import CorruptDataError
 from latentstore.format import paths
 from latentstore.format.chunks import CHECKSUM_BYTES, encode_chunk, is_intact, with_checksum
 from latentstore.format.records import ArrayRecord
 from latentstore.storage.location import Location
+from latentstore.storage.scratch import temporary_space
 
 SHARD_BYTES = 512 << 20
 _MEMORY_BYTES = 8 << 20
@@ -39,14 +40,10 @@ class _Spool:
         self._pieces.append(data)
         if self.size <= _MEMORY_BYTES:
             return
-        try:
+        with temporary_space():
             self._file = self._file or tempfile.NamedTemporaryFile(prefix="latentstore-shard-")  # noqa: SIM115
             self._file.writelines(self._pieces)
             self._file.flush()
-        except OSError as error:
-            raise StorageError(
-                f"cannot write to {tempfile.gettempdir()}: {error.strerror}; free some space, or set TMPDIR"
-            ) from None
         self._pieces.clear()
 
     def send(self, put: Put, key: str) -> None:

@@ -20,8 +20,8 @@ from latentstore.errors import MediaError, UsageError
 from latentstore.media import limits
 from latentstore.media.container import FilePath, best_stream, damaged, open_container
 from latentstore.media.geometry import exact_seconds
-from latentstore.media.scratch import temporary_space
 from latentstore.media.track import Timed, Track
+from latentstore.storage.scratch import temporary_space
 from latentstore.timeline import whole_number
 
 BLOCK_SAMPLES = 1 << 18

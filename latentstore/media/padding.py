@@ -10,7 +10,7 @@ import numpy as np
 
 from latentstore.errors import UsageError
 from latentstore.media import limits
-from latentstore.media.scratch import temporary_space
+from latentstore.storage.scratch import temporary_space
 from latentstore.timeline import pad_indices
 
 _LOOKAHEAD_FRAMES = 256

@@ -13,6 +13,7 @@ import latentstore as ls
 from latentstore.store.recycler import Recycler
 from latentstore.training import buffers
 from latentstore.training.collation import collate
+from tests.support.waiting import eventually
 from tests.training.numbered import checked, flat, global_batches
 
 WINDOW_BYTES = 4 * 32 * 1024
@@ -26,13 +27,6 @@ def wide(tmp_path_factory):
         for number in range(20):
             writer.add(str(number), {"v": np.full((4, 8, 32, 32), number, np.float32)}, fps=25)
     return ls.open(url)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def helpers():

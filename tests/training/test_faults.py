@@ -1,7 +1,6 @@
 import gc
 import itertools
 import shutil
-import time
 import weakref
 
 import pytest
@@ -10,6 +9,7 @@ from torch.utils.data import DataLoader
 import latentstore as ls
 from latentstore.store.recycler import Recycler
 from tests.support.proxy import KINDS
+from tests.support.waiting import eventually
 from tests.training.numbered import checked, damage, flat, global_batches, windows, write_numbered
 
 
@@ -33,10 +33,8 @@ def all_freed(monkeypatch):
         return loan
 
     def wait():
-        deadline = time.monotonic() + 10
-        while (alive := sum(loan() is not None for loan in loans)) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return loans and not alive
+        eventually(lambda: all(loan() is None for loan in loans), seconds=10)
+        return bool(loans)
 
     monkeypatch.setattr(Recycler, "__call__", lend_and_note)
     gc.disable()
