@@ -131,6 +131,22 @@ def save_wav2vec(folder, seed=0, **config) -> Path:
     return Path(folder)
 
 
+def save_whisper(folder, seed=0) -> Path:
+    """A Whisper of two layers of 16."""
+    import torch
+
+    from latentstore.encoders.runtime import quiet
+
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
+    small = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    with quiet("transformers"), torch.random.fork_rng():
+        from transformers import WhisperConfig, WhisperModel
+
+        torch.manual_seed(seed)
+        WhisperModel(WhisperConfig(d_model=16, **small)).save_pretrained(folder)
+    return Path(folder)
+
+
 def save_vision(folder, family="clip", seed=0, processor_folder=None) -> Path:
     """A vision model of 17 tokens (16 for SigLIP) by 16 values, from crops of 32x32, with its image processor."""
     import torch

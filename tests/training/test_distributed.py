@@ -59,7 +59,7 @@ def launch(script, *arguments):
     """On two ranks."""
     address = ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", str(free_port())]
     launcher = ["-m", "torch.distributed.run", "--rdzv-backend", "static", "--nproc-per-node", "2", *address]
-    environment = os.environ | LOOPBACK | {"ACCELERATE_USE_CPU": "true"}
+    environment = os.environ | LOOPBACK | {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(
         [sys.executable, *launcher, TOOLS / script, *map(str, arguments)], env=environment, check=True, timeout=300
     )
