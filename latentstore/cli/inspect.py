@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import datetime
 import json
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,7 +16,6 @@ from latentstore.wording import counted
 
 if TYPE_CHECKING:
     from latentstore.store.overview import Overview
-    from latentstore.store.store import Store
 
 commands = typer.Typer()
 
@@ -34,11 +32,11 @@ def info(
     options: StorageOptions = None,
 ) -> None:
     """Show what a store, or one of its clips, holds."""
-    from latentstore.store.overview import overview
+    from latentstore.store.overview import clip_facts, overview
 
     store = open_store(url, options, version)
     if clip is not None:
-        facts = _clip_facts(store, clip)
+        facts = clip_facts(store[clip])
         out_json(facts) if as_json else _show_clip(facts)
     else:
         summary = overview(store)
@@ -58,7 +56,9 @@ def ls(
     options: StorageOptions = None,
 ) -> None:
     """List clips, in the order of their ids."""
-    clips = open_store(url, options, version)._table
+    from latentstore.store.internals import table_of
+
+    clips = table_of(open_store(url, options, version))
     if columns == "all":
         names = clips.names
     elif columns is not None:
@@ -85,31 +85,16 @@ def log(
     options: StorageOptions = None,
 ) -> None:
     """List a store's versions, the latest first."""
-    from latentstore.format.log import latest_version
     from latentstore.storage.location import Location
-    from latentstore.store.upkeep.history import versions
+    from latentstore.store.upkeep.history import log_entries
 
-    location = Location(url, storage(options))
-    head = latest_version(location)
-    numbers = range(head.number, -1, -1)[: limit or None]
-    entries: Iterable[dict[str, Any]] = (
-        {
-            "version": number,
-            "time": entry and datetime.datetime.fromtimestamp(entry.time, datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-            "action": entry.action if entry else "(entry lost)",
-            "clips": entry and entry.clips,
-            "summary": entry.summary if entry else {},
-            "tags": sorted(name for name, tagged in head.tags.items() if tagged == number),
-            "collected": head.is_collected(number),
-        }
-        for number, entry in versions(location, numbers)
-    )
+    total, entries = log_entries(Location(url, storage(options)), limit or None)
     if as_json:
         _out_json_rows(entries)
         return
     out_table(("version", "time", "action", "clips", "change", "tags"), map(_log_line, entries))
-    if len(numbers) <= head.number:
-        say(f"{len(numbers):,} of {counted(head.number + 1, 'version')}; --limit 0 shows all")
+    if 0 < limit < total:
+        say(f"{limit:,} of {counted(total, 'version')}; --limit 0 shows all")
 
 
 def _log_line(entry: Mapping[str, Any]) -> list[object]:
@@ -180,38 +165,6 @@ def _show_store(summary: Overview) -> None:
         if stream.packed_clips
     ]
     _show_remarks(remarks)
-
-
-def _clip_facts(store: Store, clip_id: str) -> dict[str, Any]:
-    from latentstore.format.packs import packs_of
-    from latentstore.store.overview import encoder_name, exactness
-
-    clip = store[clip_id]
-    streams = {
-        name: {
-            "timing": str(stream.timing),
-            "dtype": stream.dtype.name,
-            "shape": stream.shape,
-            "dims": stream.dims,
-            "codec": stream.codec,
-            "nbytes": stream.nbytes,
-            "encoder": encoder_name(stream.provenance),
-            "exact": exactness(stream.provenance, [clip._record(name).spec]),
-            "note": stream.provenance.get("note"),
-            "provenance": stream.provenance,
-            "attrs": stream.attrs,
-            "url": clip.url(name),
-        }
-        for name, stream in clip.streams.items()
-    }
-    facts = {name: getattr(clip._facts, name) for name in ("id", "num_frames", "valid_frames", "height", "width")}
-    facts["meta"] = clip.meta
-    packs = [
-        {"streams": [stream.name for stream, _ in held], "nbytes": sum(held[0][1].sizes)}
-        for held in packs_of(clip._chosen(None)).values()
-    ]
-    duration = float(clip.num_frames / clip.fps)
-    return facts | {"fps": str(clip.fps), "duration": duration, "streams": streams, "packs": packs}
 
 
 def _show_clip(facts: Mapping[str, Any]) -> None:

@@ -155,12 +155,9 @@ def copy(
 @commands.command()
 def compact(url: StoreUrl, as_json: Json = False, options: StorageOptions = None) -> None:
     """Merge the catalog's segments, so that opening the store takes fewer requests. No clip's data moves."""
-    from latentstore.format.commit import Committer
+    from latentstore.store.commands import compact as compact_store
 
-    with Committer(_location(url, options)) as committer:
-        before = len(committer.catalog.segments)
-        replaced = committer.compact()
-        after = len(committer.catalog.segments)
+    before, after, replaced = compact_store(_location(url, options))
     if as_json:
         out_json({"segments_before": before, "segments_after": after, "replaced": replaced})
     else:

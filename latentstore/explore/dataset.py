@@ -18,6 +18,7 @@ from latentstore.explore.roles import frame_shape, role_of
 from latentstore.explore.rows import read_rows, row_seconds
 from latentstore.format.records import StreamRecord
 from latentstore.store.clip import Clip
+from latentstore.store.internals import catalog_of, reader_of, records_of
 from latentstore.timeline import OFFSETS
 
 Data = TypeVar("Data", xr.Dataset, xr.DataArray)
@@ -28,7 +29,7 @@ class LazyRows(BackendArray):
     """One part of a stream. It holds no catalog, so it is small when dask pickles it."""
 
     def __init__(self, clip: Clip, record: StreamRecord, part: str) -> None:
-        self._source = (clip._reader, clip.id, record, part)
+        self._source = (reader_of(clip), clip.id, record, part)
         spec = record.spec
         self.shape = (record.arrays[part].rows if spec.static_rows is None else spec.static_rows, *spec.row_shape)
         self.dtype = np.dtype("float32" if spec.dtype == "bfloat16" else spec.dtype)
@@ -63,7 +64,7 @@ class _Axes:
 
 def build_dataset(clip: Clip) -> xr.Dataset:
     """Reads the clip's catalog entry and no chunk."""
-    records = list(clip._chosen(None))
+    records = list(records_of(clip, None))
     axes = _Axes(key for record in records for key in (record.name, record.spec.companion(record.name)) if key)
     variables: dict[str, dict[str, xr.Variable]] = {record.name: {} for record in records}
     coords: dict[str, xr.Variable] = {}
@@ -82,7 +83,7 @@ def build_dataset(clip: Clip) -> xr.Dataset:
             mask = np.arange(spec.static_rows or 0) < (record.tokens or 0)
             variables[record.name][f"{record.name}_mask"] = xr.Variable(inner[:1], mask)
     facts = {"clip_id": clip.id, "fps": str(clip.fps), "num_frames": clip.num_frames, "valid_frames": clip.valid_frames}
-    origin = {"store": clip._catalog.location.url, "version": clip._catalog.version.number}
+    origin = {"store": catalog_of(clip).location.url, "version": catalog_of(clip).version.number}
     data = {name: variable for group in variables.values() for name, variable in group.items()}
     for variable in (*data.values(), *coords.values()):
         variable.encoding["preferred_chunks"] = {dim: chunks[dim] for dim in chunks if dim in variable.dims}

@@ -20,6 +20,7 @@ from latentstore.explore.window import ShownWindow
 from latentstore.storage.fanout import fan_out
 from latentstore.storage.sizes import format_size
 from latentstore.store.clip import Clip
+from latentstore.store.internals import records_of
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def show(
     device: str,
 ) -> Preview:
     """See `Clip.show`."""
-    window, records = ShownWindow.of(clip, start, length), clip._chosen(streams)
+    window, records = ShownWindow.of(clip, start, length), records_of(clip, streams)
     if vae is not None and not decode:
         raise UsageError("a VAE was given, but decoding is turned off; drop one of the two")
     roles = {record.name: role_of(record) for record in records}

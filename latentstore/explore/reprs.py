@@ -14,6 +14,7 @@ from latentstore.explore.window import MAX_VIDEO_FPS
 from latentstore.format.records import StreamRecord
 from latentstore.storage.sizes import format_size
 from latentstore.store.clip import Clip
+from latentstore.store.internals import catalog_of, records_of
 from latentstore.store.overview import Overview, StreamOverview, encoder_name, overview
 from latentstore.store.store import Store
 from latentstore.timeline import HEADS, MAIN, phase_part
@@ -36,7 +37,7 @@ def store_text(store: Store) -> str:
     names = {name: _encoder(provenance) for name, provenance in store.streams.items()}
     streams = [f"{name} ({one_line(model, 60)})" if model else name for name, model in names.items()]
     lines = [f"<Store {store.url!r}: {counted(len(store), 'clip')} at version {store.version}>"]
-    for label, items in (("streams: ", streams), ("metadata:", [*store._catalog.schema.columns])):
+    for label, items in (("streams: ", streams), ("metadata:", [*catalog_of(store).schema.columns])):
         lines += [f"  {label} {_listed(items)}"] if items else []
     return "\n".join(lines)
 
@@ -65,7 +66,7 @@ def stream_cells(stream: StreamOverview) -> list[str]:
 def clip_text(clip: Clip) -> str:
     end = duration(float(clip.num_frames / clip.fps))
     rows = [["", "", "", "", f"0 s{end:>{_BAR_CHARS - 3}}"]]
-    for record in clip._chosen(None):
+    for record in records_of(clip, None):
         bars = [(name, _bar(blocks, clip.num_frames, record)) for name, blocks in _lanes(record, clip.num_frames)]
         rows.append([*_clip_cells(clip, record)[:4], bars[0][1] if bars else "." * _BAR_CHARS])
         rows += [["", "", "", f"  {name}", bar] for name, bar in bars[1:]]
@@ -77,7 +78,7 @@ def clip_text(clip: Clip) -> str:
 
 def clip_html(clip: Clip) -> str:
     rows, seconds = [], float(clip.num_frames / clip.fps)
-    for record in clip._chosen(None):
+    for record in records_of(clip, None):
         name, *cells = (escaped(cell, 120) for cell in _clip_cells(clip, record))
         rows.append([name, _timeline(record, clip.num_frames), *cells])
     ruler = (

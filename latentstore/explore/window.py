@@ -10,6 +10,7 @@ from latentstore.errors import WindowError
 from latentstore.explore.rows import Numbers, read_rows
 from latentstore.format.records import StreamRecord
 from latentstore.store.clip import Clip
+from latentstore.store.internals import reader_of
 from latentstore.timeline import MAIN, PerFrame, check_window, whole_number
 
 MAX_VIDEO_FPS = 240  # A clip that ticks faster is sound, and its "frames" are samples.
@@ -59,4 +60,4 @@ class ShownWindow:
         return range(first, stop)
 
     def read(self, record: StreamRecord, rows: Numbers, part: str = MAIN) -> np.ndarray:
-        return read_rows(self.clip._reader, self.clip.id, record, part, rows)
+        return read_rows(reader_of(self.clip), self.clip.id, record, part, rows)

@@ -20,7 +20,9 @@ from latentstore.ingestion.sources.text import check_encoding
 from latentstore.lazy import if_imported
 from latentstore.storage.location import locate
 from latentstore.storage.redaction import redact
-from latentstore.store.commands import StoreLike, opened
+from latentstore.store.commands import opened
+from latentstore.store.internals import at_version, catalog_of, table_of
+from latentstore.store.store import StoreLike
 from latentstore.store.upkeep.annotate import Annotated, annotate_columns
 from latentstore.store.upkeep.annotation_columns import Cells, TypedColumn, typed_column, typed_ids
 
@@ -46,8 +48,8 @@ def annotate(
     """
     if encoding is not None:
         check_encoding(encoding)
-    latest = opened(store, storage_options)._at_version(None)
-    location = latest._catalog.location
+    latest = at_version(opened(store, storage_options), None)
+    location = catalog_of(latest).location
     protocol = location.url.partition("://")[0]
     if source_options is None and isinstance(table, str) and table.startswith(f"{protocol}://"):
         source_options = location.storage_options
@@ -66,7 +68,7 @@ def annotate(
         raise UsageError(f"the table needs one `id` column and at least one other; it has {held}")
     for note in notes:
         log.warning("%s", note)
-    done = annotate_columns(location, ids[0], _as_spelt(columns, latest._table.meta_keys))
+    done = annotate_columns(location, ids[0], _as_spelt(columns, table_of(latest).meta_keys))
     if done.unknown:
         shown = ", ".join(map(repr, done.unknown[:5]))
         log.warning("the store lacks %s of the table's ids, such as %s", f"{len(done.unknown):,}", shown)

@@ -15,6 +15,7 @@ from latentstore.ingestion.recipe_tables import as_overrides
 from latentstore.ingestion.runner import run_recipe
 from latentstore.ingestion.summary import Summary
 from latentstore.storage.location import Location
+from latentstore.store.internals import catalog_of
 from latentstore.store.store import Store
 
 if TYPE_CHECKING:
@@ -100,4 +101,4 @@ def _location(store: str | os.PathLike[str] | Store, storage_options: Mapping[st
         return Location(store, storage_options)
     if storage_options:
         raise UsageError("storage_options has no effect on a store that is already open; pass its URL instead")
-    return store._catalog.location
+    return catalog_of(store).location

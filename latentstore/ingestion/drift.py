@@ -15,6 +15,7 @@ from latentstore.ingestion.kinds.masks import MasksStream
 from latentstore.ingestion.kinds.vae import VaeStream
 from latentstore.ingestion.recipe import Recipe
 from latentstore.store.clip import Clip
+from latentstore.store.internals import catalog_of, clip_at
 from latentstore.store.store import Store
 from latentstore.timeline import MAIN
 
@@ -35,9 +36,9 @@ def measure_drift(
     store: Store, stream: str | None, length: int, windows: int, seed: int, model: str | None, device: str
 ) -> Drift:
     """Sample windows that do not begin a pass; those are exact. `model` says where the weights are now."""
-    if store._catalog.version.recipe is None:
+    if (remembered := catalog_of(store).version.recipe) is None:
         raise UsageError(f"{store.url} was not made by `ingest`, so its VAE is unknown; drift needs one that was")
-    recipe = Recipe.from_json(store._catalog.version.recipe)
+    recipe = Recipe.from_json(remembered)
     name, latents, frames = _streams(store, recipe, stream)
     encoder = VaeEncoder(
         latents.settings().model_copy(update={"model": model, "revision": None} if model else {}), device
@@ -102,7 +103,7 @@ def _sample(
 ) -> Iterator[tuple[Clip, int]]:
     usable: list[tuple[Clip, list[int]]] = []
     for position in rng.sample(range(len(store)), min(len(store), _CLIPS_TRIED)):
-        clip = store._clip_at(position)
+        clip = clip_at(store, position)
         if all(name in clip.streams for name in streams):
             stride = clip.streams[streams[0]].timing.stride
             if starts := [start for start in clip.starts(length, streams) if start >= stride]:

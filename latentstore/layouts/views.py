@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from latentstore.errors import UsageError
 from latentstore.format.rows import meta_column
+from latentstore.store.internals import catalog_of
 from latentstore.store.names import choices
 from latentstore.store.store import Store
 
@@ -35,10 +36,10 @@ def general_keys(sample: Mapping[str, Any]) -> dict[str, Any]:
 
 def meta_values(store: Store, key: str) -> pa.ChunkedArray:
     """A metadata key by clip position, null where a clip lacks it. Unlike `clip.meta`, it costs no request per clip."""
-    if key not in store._catalog.schema.columns:
+    if key not in catalog_of(store).schema.columns:
         return pa.chunked_array([pa.nulls(len(store))])
-    return store._catalog.column(meta_column(key))
+    return catalog_of(store).column(meta_column(key))
 
 
 def meta_value(store: Store, key: str, position: int) -> Any:
-    return meta_values(store, key)[position].as_py() if key in store._catalog.schema.columns else None
+    return meta_values(store, key)[position].as_py() if key in catalog_of(store).schema.columns else None

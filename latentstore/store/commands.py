@@ -1,22 +1,22 @@
-"""`latentstore.tag`, `remove` and `verify`: the upkeep commands as Python calls."""
+"""`latentstore.tag`, `remove` and `verify`, and `compact`: the upkeep commands as Python calls."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from latentstore.errors import UsageError
+from latentstore.format.commit import Committer
 from latentstore.format.log import latest_version
+from latentstore.storage.location import Location
 from latentstore.storage.sizes import format_size
-from latentstore.store.store import Store, open
+from latentstore.store.store import Store, StoreLike, open
 from latentstore.store.upkeep import drop as dropping
 from latentstore.store.upkeep import remove as removing
 from latentstore.store.upkeep import verify as verifying
 from latentstore.store.upkeep.tags import delete_tag, set_tag
 
-StoreLike = Store | str | os.PathLike[str]
 Progress = Callable[[int, int], object]  # told the clips done, and their total
 _SHOWN = 10
 
@@ -143,6 +143,13 @@ def verify(
     refused = dropping.drop(catalog, verdict.damage) if drop else {}
     dropped = sum(item.stream is not None and item.clip not in refused for item in verdict.damage) if drop else 0
     return Verified(**vars(verdict), deep=deep, dropped=dropped, refused=refused)
+
+
+def compact(location: Location) -> tuple[int, int, int]:
+    """Merge the catalog's segments. Returns how many there were, how many there are, and the files replaced."""
+    with Committer(location) as committer:
+        before, replaced = len(committer.catalog.segments), committer.compact()
+        return before, len(committer.catalog.segments), replaced
 
 
 def listing(head: str, lines: list[str]) -> str:

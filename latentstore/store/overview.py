@@ -11,9 +11,11 @@ import pyarrow.compute as pc
 
 from latentstore.format.catalog import Catalog
 from latentstore.format.commit import clips_lacking
+from latentstore.format.packs import packs_of
 from latentstore.format.provenance import differences
 from latentstore.format.records import StreamSpec, parse_spec
 from latentstore.format.schema import Slot
+from latentstore.store.clip import Clip
 from latentstore.store.store import Store
 
 T = TypeVar("T")
@@ -71,6 +73,35 @@ def overview(store: Store) -> Overview:
     nbytes = sum(stream.nbytes for stream in streams)
     columns, tags = dict(catalog.schema.columns), dict(version.tags)
     return Overview(store.url, version.number, len(store), seconds / 3600, nbytes, recipe, columns, tags, streams)
+
+
+def clip_facts(clip: Clip) -> dict[str, Any]:
+    """One clip and its streams, as JSON values."""
+    streams = {
+        name: {
+            "timing": str(stream.timing),
+            "dtype": stream.dtype.name,
+            "shape": stream.shape,
+            "dims": stream.dims,
+            "codec": stream.codec,
+            "nbytes": stream.nbytes,
+            "encoder": encoder_name(stream.provenance),
+            "exact": exactness(stream.provenance, [clip._record(name).spec]),
+            "note": stream.provenance.get("note"),
+            "provenance": stream.provenance,
+            "attrs": stream.attrs,
+            "url": clip.url(name),
+        }
+        for name, stream in clip.streams.items()
+    }
+    facts = {name: getattr(clip._facts, name) for name in ("id", "num_frames", "valid_frames", "height", "width")}
+    facts["meta"] = clip.meta
+    packs = [
+        {"streams": [stream.name for stream, _ in held], "nbytes": sum(held[0][1].sizes)}
+        for held in packs_of(clip._chosen(None)).values()
+    ]
+    duration = float(clip.num_frames / clip.fps)
+    return facts | {"fps": str(clip.fps), "duration": duration, "streams": streams, "packs": packs}
 
 
 def encoder_name(provenance: Mapping[str, Any]) -> str:

@@ -151,7 +151,7 @@ class Store:
 
         return store_html(self)
 
-    # For the layers above.
+    # For the layers above, through `internals`.
 
     @property
     def _table(self) -> ClipTable:
@@ -178,3 +178,6 @@ class Store:
     def _find(self, clip_id: object) -> CatalogRow | None:
         row = self._catalog.find(clip_id) if isinstance(clip_id, str) else None
         return None if row is None or self._catalog.is_deleted(row) else row
+
+
+StoreLike = Store | str | os.PathLike[str]

@@ -9,7 +9,6 @@ import typer
 from latentstore.cli import options
 from latentstore.cli.pipeline import Pipeline, pipeline_command
 from latentstore.cli.terminal import out, out_json, say
-from latentstore.errors import UsageError
 from latentstore.wording import counted
 
 
@@ -55,16 +54,11 @@ def export_omniavatar(
     json: options.Json = False,
 ) -> None:
     """Write a sample folder for each clip, with samples.txt, the mask and neg_text_emb.pt beside them."""
-    from latentstore.layouts.omniavatar.export import LIST_FILE, export
-    from latentstore.layouts.omniavatar.files import STREAMS
+    from latentstore.layouts.omniavatar.export import LIST_FILE, clips_to_export, export
     from latentstore.storage.location import Location
 
     opened, folder = options.open_store(store, storage_option, version), Location(dest, options.storage(storage_option))
-    if missing := [name for name in STREAMS if name not in opened.streams]:
-        raise UsageError(f"{opened.url} has no stream {missing[0]!r}; export a store of this layout or its recipe")
-    if not overwrite and folder.children():
-        raise UsageError(f"{folder.url} is not empty; name a new folder, or pass --overwrite")
-    ids, failed = opened._table.select(["id"], where)["id"].to_pylist(), {}
+    ids, failed = clips_to_export(opened, where, folder, overwrite), {}
     for clip_id, cause in export(opened, ids, folder, raw):
         if cause is not None:
             failed[clip_id] = cause

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from latentstore.format.moments import SUMMARY
 from latentstore.format.segment import GROUP_ROWS
+from latentstore.store.internals import catalog_of, table_of
 from latentstore.store.store import Store
 
 _SAMPLE_BLOCKS = 32
@@ -16,10 +17,10 @@ class Columns:
     """`positions` are the store's positions of the clips that match `where`; an *index* counts among those."""
 
     def __init__(self, store: Store, where: str | None) -> None:
-        self.store, self.where, self._table = store, where, store._table
+        self.store, self.where, self._table = store, where, table_of(store)
         self.positions = np.arange(len(store)) if where is None else np.flatnonzero(self._table.matches(where))
         # Metadata under the names that a filter uses. The table lists it in order, just before the streams' figures.
-        kinds = store._catalog.schema.columns
+        kinds = catalog_of(store).schema.columns
         names = self._table.names[: len(self._table.names) - len(store.streams) * (1 + len(SUMMARY))]
         self.meta = dict(zip(names[len(names) - len(kinds) :], kinds.values(), strict=True))
         self.scores = [name for name, kind in self.meta.items() if kind in ("int", "float")]
@@ -40,7 +41,7 @@ class Columns:
 
     def blocks(self) -> np.ndarray:
         """For each clip, a number for the row group of the catalog that describes it."""
-        segments, rows = (part[self.positions].astype(np.int64) for part in self.store._catalog.index())
+        segments, rows = (part[self.positions].astype(np.int64) for part in catalog_of(self.store).index())
         return segments << 32 | rows // GROUP_ROWS
 
 

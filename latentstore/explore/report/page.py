@@ -22,6 +22,7 @@ from latentstore.explore.roles import role_of, variant
 from latentstore.format.records import StreamRecord
 from latentstore.storage.fanout import fan_out
 from latentstore.storage.sizes import format_size
+from latentstore.store.internals import clip_at, record_of, table_of
 from latentstore.store.overview import Overview, StreamOverview, overview
 from latentstore.store.store import Store
 from latentstore.timeline import whole_number
@@ -84,9 +85,9 @@ def _examples(store: Store) -> dict[str, StreamRecord]:
     """Each stream of the first clip that has it, by which it is judged."""
     records = {}
     for name in store.streams:
-        present = store._table.column(f"{name}_bytes").is_valid().to_numpy()
+        present = table_of(store).column(f"{name}_bytes").is_valid().to_numpy()
         if present.any():
-            records[name] = store._clip_at(int(present.argmax()))._record(name)
+            records[name] = record_of(clip_at(store, int(present.argmax())), name)
     return records
 
 
@@ -95,7 +96,7 @@ def _pictures(columns: Columns, shown: np.ndarray, roles: Mapping[str, str]) -> 
 
     def attempt(index: int) -> bytes | CorruptDataError | None:
         try:
-            return thumbnail(columns.store._clip_at(int(columns.positions[index])), roles)
+            return thumbnail(clip_at(columns.store, int(columns.positions[index])), roles)
         except CorruptDataError as error:
             return error
 

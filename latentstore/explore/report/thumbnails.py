@@ -12,6 +12,7 @@ from latentstore.explore.panels import has_pictures, make_panels
 from latentstore.explore.tracks import envelope, read_sound
 from latentstore.explore.window import ShownWindow
 from latentstore.store.clip import Clip
+from latentstore.store.internals import find_record
 from latentstore.timeline import MAIN
 
 HEIGHT, WIDEST = 96, 172
@@ -22,7 +23,7 @@ _SOUND_SECONDS = 2
 def thumbnail(clip: Clip, roles: Mapping[str, str]) -> bytes | None:
     """A JPEG from the middle of the clip: a frame, or else a latent, or else a stretch of sound."""
     for name in (name for wanted in _PREFERENCE for name, role in roles.items() if role == wanted):
-        record, middle = clip._find(name), clip.valid_frames // 2
+        record, middle = find_record(clip, name), clip.valid_frames // 2
         if record is not None and has_pictures(record):
             if record.spec.lossy:
                 middle -= middle % record.arrays[MAIN].chunk_rows  # The first frame of a chunk decodes alone.

@@ -19,6 +19,7 @@ from latentstore.ingestion.sources.tables import is_table
 from latentstore.storage.failures import DeniedError
 from latentstore.storage.location import Location
 from latentstore.store import store as stores
+from latentstore.store.internals import catalog_of, table_of
 from latentstore.store.store import Store
 
 
@@ -47,14 +48,14 @@ class StoredClips:
 
     def __init__(self, store: Store, where: str | None, records: bool) -> None:
         self._store, self._records = store, records
-        self._positions = np.arange(len(store)) if where is None else np.flatnonzero(store._table.matches(where))
+        self._positions = np.arange(len(store)) if where is None else np.flatnonzero(table_of(store).matches(where))
         self.notes = [f"no clip of {store.url} matches {where}"] if where and not len(self._positions) else []
 
     def __len__(self) -> int:
         return len(self._positions)
 
     def __iter__(self) -> Iterator[Item]:
-        catalog = self._store._catalog
+        catalog = catalog_of(self._store)
         ids = catalog.column("id")
         for position in map(int, self._positions):
             record = catalog.clip(catalog.row_at(position), streams=True) if self._records else None

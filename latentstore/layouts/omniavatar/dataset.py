@@ -13,6 +13,7 @@ from latentstore.errors import UsageError
 from latentstore.layouts.omniavatar import files
 from latentstore.layouts.tensor_files import as_tensor
 from latentstore.layouts.views import general_keys, general_options, meta_value
+from latentstore.store.internals import slot_of
 from latentstore.store.store import Store
 from latentstore.timeline import Rate, valid_starts
 from latentstore.training.dataset import Window, WindowDataset
@@ -136,7 +137,7 @@ class OmniAvatarDataset(WindowDataset):
         return mask if window.kind.specs["latent_mask"].attrs.get("ones", "keep") == "keep" else 1 - mask
 
     def _is_imported(self, window: Window) -> bool:
-        return self.stores[window.source]._slot("latents").provenance.get("kind") == "imported"
+        return slot_of(self.stores[window.source], "latents").provenance.get("kind") == "imported"
 
     def _reference_start(self, window: Window) -> int:
         spec, start, length = window.kind.specs["latents"], window.start, window.length

@@ -14,13 +14,14 @@ import cv2
 import numpy as np
 import torch
 
-from latentstore.errors import CorruptDataError, NotFoundError, WindowError
+from latentstore.errors import CorruptDataError, NotFoundError, UsageError, WindowError
 from latentstore.format.provenance import digest
-from latentstore.layouts.omniavatar.files import FILES, FRAMES, reference_start
+from latentstore.layouts.omniavatar.files import FILES, FRAMES, STREAMS, reference_start
 from latentstore.layouts.tensor_files import as_tensor
 from latentstore.storage.fanout import map_ahead
 from latentstore.storage.location import Location
 from latentstore.store.clip import Clip
+from latentstore.store.internals import find_record, record_of, table_of
 from latentstore.store.store import Store
 
 LIST_FILE = "samples.txt"
@@ -37,6 +38,15 @@ def folder_name(clip_id: str) -> str:
     if not taken and not _UNSAFE.search(clip_id) and len(clip_id.encode()) <= _MAX_NAME_BYTES:
         return clip_id
     return f"{_UNSAFE.sub('_', clip_id)[:40]}-{digest(clip_id)[:12]}"
+
+
+def clips_to_export(store: Store, where: str | None, dest: Location, overwrite: bool) -> list[str]:
+    """Their ids. Refuses what can be refused before any file is written."""
+    if missing := [name for name in STREAMS if name not in store.streams]:
+        raise UsageError(f"{store.url} has no stream {missing[0]!r}; export a store of this layout or its recipe")
+    if not overwrite and dest.children():
+        raise UsageError(f"{dest.url} is not empty; name a new folder, or pass --overwrite")
+    return table_of(store).select(["id"], where)["id"].to_pylist()
 
 
 def export(store: Store, ids: Sequence[str], dest: Location, raw: bool = True) -> Iterator[tuple[str, str | None]]:
@@ -76,7 +86,7 @@ def export(store: Store, ids: Sequence[str], dest: Location, raw: bool = True) -
 
 
 def _tensor_files(clip: Clip) -> dict[str, bytes | Path]:
-    timing = clip._record("latents").spec.timing
+    timing = record_of(clip, "latents").spec.timing
     length = timing.length or FRAMES
     first = clip.read(0, length, ["latents", "masked_latents", "text_emb"])
     rows = clip.read(streams="audio_emb")["audio_emb"]
@@ -145,7 +155,7 @@ def _write_video(path: Path, clip: Clip) -> Path:
 
 def _content(clip: Clip, stream: str) -> str | None:
     """The digest of a static stream; None if the clip has no such stream."""
-    record = clip._find(stream)
+    record = find_record(clip, stream)
     return record.content if record else None
 
 

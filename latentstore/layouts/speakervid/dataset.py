@@ -26,6 +26,7 @@ from latentstore.layouts.speakervid.scores import (
 )
 from latentstore.layouts.views import general_keys, general_options, meta_value, meta_values
 from latentstore.store.clip import Clip
+from latentstore.store.internals import catalog_of, find_record, record_of, table_of
 from latentstore.store.store import Store
 from latentstore.timeline import whole_number
 from latentstore.training.dataset import Window, WindowDataset
@@ -109,7 +110,7 @@ class SpeakerVidDataset(WindowDataset):
         """Clips, hours and each score's count, min, max and mean, `"before"` and `"after"` clips are left out."""
         parts, served = [], []
         for store, selection in zip(self.stores, self._sampler.selections, strict=True):
-            parts.append(self._scores(store) | {"duration": store._table.column("duration").to_numpy()})
+            parts.append(self._scores(store) | {"duration": table_of(store).column("duration").to_numpy()})
             served.append(np.zeros(len(store), bool))
             served[-1][np.delete(selection.positions, selection.rows_of(self._exclude))] = True
         columns, kept = {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}, np.concatenate(served)
@@ -146,7 +147,7 @@ class SpeakerVidDataset(WindowDataset):
     def _clip_starts(self, clip: Clip, length: int, starts: Sequence[int]) -> Any:
         if not self._min_rms:
             return starts
-        timing = clip._record("audio").spec.timing
+        timing = record_of(clip, "audio").spec.timing
         assert timing.hz
         levels, all_starts = clip.read(streams=energy.STREAM)[energy.STREAM], np.asarray(starts)
         return all_starts[energy.window_rms(levels, all_starts, length, int(timing.hz), clip.fps) >= self._min_rms]
@@ -213,10 +214,10 @@ class SpeakerVidDataset(WindowDataset):
         store = self.stores[window.source]
         if (known := meta_value(store, energy.WAV_SAMPLES, window.position)) is not None:
             return int(known)
-        if energy.STREAM not in store.streams or not window.clip._find(energy.STREAM):
+        if energy.STREAM not in store.streams or not find_record(window.clip, energy.STREAM):
             return None
         levels = window.clip.read(streams=energy.STREAM)[energy.STREAM]
-        return energy.wav_samples(levels, store._catalog.column("loudness_db")[window.position].as_py())
+        return energy.wav_samples(levels, catalog_of(store).column("loudness_db")[window.position].as_py())
 
     def _scores(self, store: Store) -> dict[str, np.ndarray]:
         """Each of `SCORES` by position, NaN where missing."""

@@ -19,12 +19,12 @@ from latentstore.storage.fanout import map_ahead
 from latentstore.storage.location import Location
 from latentstore.storage.sizes import format_size
 from latentstore.storage.urls import parse_url
-from latentstore.store.commands import Progress, StoreLike, check_progress, listing, opened
+from latentstore.store.commands import Progress, check_progress, listing, opened
 from latentstore.store.copy import origin
 from latentstore.store.copy.objects import THREADS, Mover
 from latentstore.store.copy.selection import SourceClips, check_encoder, check_ids, joint_recipe, joint_schema, select
 from latentstore.store.names import stream_list
-from latentstore.store.store import Store
+from latentstore.store.store import Store, StoreLike
 from latentstore.store.write.clip_write import ORIGIN, ClipWrite, carried_facts
 from latentstore.store.write.commit_queue import CommitQueue
 

@@ -17,9 +17,10 @@ from latentstore.format.records import ClipRecord, StreamRecord
 from latentstore.format.schema import Slot
 from latentstore.storage.fanout import map_ahead
 from latentstore.storage.sizes import format_size
-from latentstore.store.commands import Progress, StoreLike, check_progress, listing, opened
+from latentstore.store.commands import Progress, check_progress, listing, opened
 from latentstore.store.names import stream_list
 from latentstore.store.overview import specs_of
+from latentstore.store.store import StoreLike
 from latentstore.store.upkeep.records import newest_records
 from latentstore.store.write.clip_write import ClipWrite
 from latentstore.store.write.commit_queue import CommitQueue
