@@ -189,7 +189,7 @@ class _Driver:
                 self._fail(job.item, outcome.error)
             elif outcome.record:
                 try:
-                    self._queue.add(outcome.record)
+                    self._queue.add(outcome.record, job.previous)
                 except ConflictError as error:
                     self._fail(job.item, str(error))
                 else:

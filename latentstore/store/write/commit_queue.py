@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import time
 from collections.abc import Collection, Iterable, Mapping
@@ -13,7 +14,9 @@ from latentstore.format.catalog import Catalog
 from latentstore.format.commit import COMMIT_CLIPS, COMMIT_SECONDS, Committer
 from latentstore.format.log import Version
 from latentstore.format.records import ClipRecord
+from latentstore.storage.fanout import fan_out
 from latentstore.storage.location import Location
+from latentstore.store.write.past_packs import past_packs
 from latentstore.store.write.shared_objects import SharedObjects
 
 COLUMN_VALUES = {"bool": True, "int": 0, "float": 0.0, "text": ""}  # one of each type
@@ -42,6 +45,7 @@ class CommitQueue:
         self.schema = self._reserved = self.catalog.schema  # with room for the writes that wait
         self.uncommitted: dict[str, ClipRecord] = {}  # each id's newest; always this one dict
         self._waiting: list[ClipRecord] = []
+        self._bases: dict[str, ClipRecord] = {}  # by id, what the first of those follows
         self._since = time.monotonic()
 
     def __enter__(self) -> CommitQueue:
@@ -84,8 +88,11 @@ class CommitQueue:
         self._committer.publish(self._action, change)
         self.schema, self.objects.catalog = self.catalog.schema, self.catalog
 
-    def add(self, record: ClipRecord) -> None:
-        """Queue a finished write. One that does not fit the schema is withdrawn, with a `ConflictError`."""
+    def add(self, record: ClipRecord, base: ClipRecord | None = None) -> None:
+        """Queue a finished write. One that does not fit the schema is withdrawn, with a `ConflictError`.
+
+        Given `base`, the write that it follows, it is committed even if the clip is packed first.
+        """
         try:
             self.schema = self._committer.admit(self.schema, record)
         except ConflictError:
@@ -93,16 +100,34 @@ class CommitQueue:
             raise
         if self._polls and not self._waiting:
             self._since = time.monotonic()
+        if base and record.id not in self.uncommitted:
+            self._bases[record.id] = base
         self._waiting.append(record)
         self.uncommitted[record.id] = record
 
     def commit(self) -> dict[str, str]:
         """Make what waits visible, and return the reason for each clip left out. After an error, it all still waits."""
         refused = self._committer.commit(self._waiting, self._action, self._recipe) if self._waiting else {}
-        self._waiting, self._since = [], time.monotonic()
+        while self._follow_packs(refused):
+            refused = self._committer.commit(self._waiting, self._action, self._recipe)
+        self._waiting, self._bases, self._since = [], {}, time.monotonic()
         self.uncommitted.clear()
         self.schema, self.objects.catalog = self.catalog.schema, self.catalog
         return refused
+
+    def _follow_packs(self, refused: Collection[str]) -> bool:
+        """Put the writes that only a pack has overtaken behind it. Returns whether there are any."""
+        waiting = collections.defaultdict(list)
+        for record in self._waiting:
+            waiting[record.id].append(record)
+        found = {each: now for each in refused if each in self._bases and (now := self.catalog.record(each))}
+        made = fan_out(lambda each: past_packs(self.objects, waiting[each], self._bases[each], found[each]), found)
+        moved = {each: writes for each, writes in zip(found, made, strict=True) if writes}
+        for each, writes in moved.items():
+            self._bases[each], self.uncommitted[each] = found[each], writes[-1]
+        if moved:
+            self._waiting = [record for each in refused for record in moved.get(each, waiting[each])]
+        return bool(moved)
 
     def tidy(self) -> None:
         """After a commit: merge the catalog's segments if that is due."""
