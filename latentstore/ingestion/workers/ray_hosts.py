@@ -23,6 +23,8 @@ from latentstore.ingestion.workers.pool import WorkerPool
 from latentstore.ingestion.workers.worker import Setup
 from latentstore.storage.redaction import redact
 
+_CLOSE_SECONDS = 2
+
 
 class ClipWorker:
     """The actor."""
@@ -42,22 +44,29 @@ class ClipWorker:
     def run(self, job: ClipJob) -> Outcome:
         return self._worker.run(job)
 
+    def close(self) -> None:
+        self._worker.close(wait_seconds=0)
+
 
 class _RayHost:
     def __init__(self, ray: Any, setup: Setup, environment: Mapping[str, str]) -> None:
         self._ray = ray
         # The pool replaces a lost actor and resends its clips, so Ray's own restarts stay off.
-        actor = ray.remote(num_cpus=1, num_gpus=int(setup.device == "cuda"), max_concurrency=setup.lanes)(ClipWorker)
-        self._actor = actor.remote(setup, environment)
+        calls = setup.lanes + 1  # One is for `close`.
+        actor = ray.remote(num_cpus=1, num_gpus=int(setup.device == "cuda"), max_concurrency=calls)(ClipWorker)
+        self._actor, self._has_worked = actor.remote(setup, environment), False
 
     def device(self) -> Future[str]:
         """Never done if the cluster has no room for the actor: Ray keeps it pending."""
         return _relayed(self._actor.device.remote())
 
     def submit(self, job: ClipJob) -> Future[Outcome]:
+        self._has_worked = True
         return _relayed(self._actor.run.remote(job))
 
     def stop(self) -> None:
+        if self._has_worked:  # Its copies of source files would stay on its node.
+            self._ray.wait([self._actor.close.remote()], timeout=_CLOSE_SECONDS)
         self._ray.kill(self._actor)
 
 

@@ -77,13 +77,13 @@ class Worker:
             before, self._reported = self._reported, models_seconds()
             return replace(results[0], model_seconds=self._reported - before)
 
-    def close(self) -> None:
+    def close(self, wait_seconds: float = 5) -> None:
         """Ask the clips under way to stop at their next batch, and give them a moment to."""
         busy = self._busy.copy()
         for watch in busy.values():
             watch.cancelled = True
         for thread in busy:
-            thread.join(5)
+            thread.join(wait_seconds)
         self._fetcher.close()
 
     def _attempt(self, job: ClipJob, watch: Watch) -> Outcome:
