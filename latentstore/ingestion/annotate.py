@@ -136,6 +136,9 @@ def _row_columns(file: IO[bytes], name: str, encoding: str | None, notes: list[s
         count += 1
     for key in list(columns):
         cells = columns.pop(key)
+        if key == "column_1" and all(type(cell) is int for cell in cells) and len(set(cells)) == count:
+            notes.append(f"{name}: its first column has no name and looks like row numbers, so it is left out")
+            continue
         yield key, _cells(cells + [None] * (count - len(cells)))
 
 

@@ -16,6 +16,7 @@ from latentstore.ingestion.runner import run_recipe
 from latentstore.ingestion.summary import Summary
 from latentstore.storage.location import Location
 from latentstore.store.internals import catalog_of
+from latentstore.store.names import stream_list
 from latentstore.store.store import Store
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def ingest(
     device: str = "auto",
     ray: str | None = None,
     shard: tuple[int, int] | str | None = None,
-    replace: str | Sequence[str] = (),
+    replace: str | Sequence[str] | None = None,
     dry_run: bool = False,
     failures: str | os.PathLike[str] | None = None,
     decode_timeout: float = 300.0,
@@ -69,7 +70,7 @@ def ingest(
         device=str(device),
         ray=ray,
         shard=parse_shard(shard),
-        replace=(replace,) if isinstance(replace, str) else tuple(replace),
+        replace=tuple(stream_list(() if replace is None else replace, "replace")),
         dry_run=dry_run,
         failures=None if failures is None else Path(failures).expanduser(),
         decode_timeout=decode_timeout,

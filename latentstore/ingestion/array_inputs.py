@@ -18,6 +18,7 @@ from latentstore.storage.scratch import temporary_space
 from latentstore.timeline import exact_rate, whole_number
 
 _MOST_CHANNELS = 8
+_MOST_LEVEL = 32  # 30 dB over full scale
 
 
 def write_input(role: str, values: Any, rate: Any, folder: Path) -> Path:
@@ -59,7 +60,13 @@ def _channels(array: np.ndarray) -> np.ndarray:
             f"the sample's audio is {array.dtype} {list(array.shape)}; give floats from -1 to 1 or int16, as [samples] "
             f"or with an axis of up to {_MOST_CHANNELS} channels"
         )
-    return sound.astype(np.float32) / (32768 if sound.dtype == np.int16 else 1)
+    sound = sound.astype(np.float32) / (32768 if sound.dtype == np.int16 else 1)
+    if _MOST_LEVEL < (peak := float(np.abs(sound).max())) < np.inf:
+        raise UsageError(
+            f"the sample's audio reaches {peak:g}, and floats run from -1 to 1; if they are int16 values, pass them as "
+            "int16, or divide by 32768"
+        )
+    return sound
 
 
 def _write_video(frames: np.ndarray, fps: Any, path: Path) -> Path:

@@ -127,6 +127,7 @@ def test_models_stay_and_nothing_else_does(tmp_path, monkeypatch):
         ({"video": FRAMES[:0], "fps": 25}, {}, ls.UsageError, "empty"),
         ({"video": b"data"}, {}, ls.UsageError, "video"),
         ({"audio": WAVE}, {}, ls.UsageError, "sample_rate"),
+        ({"audio": (WAVE * 32768, 8000)}, {}, ls.UsageError, "reaches 1638.*int16"),
         ({"audio": (WAVE * np.nan, 8000)}, {}, ls.MediaError, "NaN"),
         ({"video": (FRAMES, 25), "masks": MASKS}, {}, ls.UsageError, "'masks'.*'mask'"),
         ({"video": (FRAMES, 25), "mask": MASKS}, {}, ls.MediaError, "mask array"),

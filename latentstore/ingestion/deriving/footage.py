@@ -47,7 +47,7 @@ def placement(size: Size, settings: ClipSettings, name: str) -> Placement:
     return Placement.plan(size, None, framing, name)
 
 
-class _Rows:
+class _StoredRows:
     """The rows with these `numbers`, each put through `change`. As `SideRows`, it may be one static picture."""
 
     def __init__(self, read: _Read, stream: StreamRecord, numbers: np.ndarray, change: _Change) -> None:
@@ -77,7 +77,7 @@ class _Rows:
 
 
 class _StoredFrames:
-    def __init__(self, rows: _Rows, fps: Fraction, size: Size, damaged_frames: int) -> None:
+    def __init__(self, rows: _StoredRows, fps: Fraction, size: Size, damaged_frames: int) -> None:
         self._rows, self.fps, self.size, self.damaged_frames = rows, fps, size, damaged_frames
         self.notes: list[str] = []
 
@@ -114,13 +114,15 @@ class StoredFootage:
             fps, self._numbers, _ = timeline(clip, settings)
             height, width, _ = frames.spec.row_shape
             self._placement = placed = placement((height, width), settings, frames.name)
-            rows = _Rows(self._read, frames, self._numbers, lambda frame: placed.apply(frame, settings.interpolation))
+            rows = _StoredRows(
+                self._read, frames, self._numbers, lambda frame: placed.apply(frame, settings.interpolation)
+            )
             self.frames = _StoredFrames(rows, fps, placed.size, clip.meta.get("damaged_frames", 0))
 
     def seconds(self) -> Fraction:
         return self._clip.num_frames / self._clip.fps
 
-    def finished_side(self, name: str) -> _Rows:
+    def finished_side(self, name: str) -> _StoredRows:
         stream, size, is_labels = self._sides[name]
         placed = self._placement.at_size(size or self._placement.size)
 
@@ -129,7 +131,7 @@ class StoredFootage:
                 return placed.apply(plane, "nearest")
             return (placed.apply(_zero_or_one(plane, stream.name), "linear") > 0.5).astype(np.uint8)
 
-        return _Rows(self._read, stream, self._numbers, change)
+        return _StoredRows(self._read, stream, self._numbers, change)
 
     def picture_box(self, size: Size | None) -> tuple[int, int, int, int]:
         return self._placement.at_size(size or self._placement.size).target
@@ -156,7 +158,14 @@ class StoredFootage:
     def _mono(self, block: np.ndarray) -> np.ndarray:
         channels = block.reshape(len(block), -1).astype(np.float64) / (32768 if block.dtype == np.int16 else 1)
         chosen = self._settings.audio_channel
-        return channels[:, chosen] if isinstance(chosen, int) and chosen < channels.shape[1] else channels.mean(axis=1)
+        if not isinstance(chosen, int) or channels.shape[1] == 1:  # Ingest stores only the chosen one.
+            return channels.mean(axis=1)
+        if chosen >= channels.shape[1]:
+            raise MediaError(
+                f"audio_channel = {chosen}, but its stored sound has only {channels.shape[1]}, counted from 0; choose "
+                "one that it has"
+            )
+        return channels[:, chosen]
 
     def _spooled(self, blocks: Iterator[np.ndarray], rate: int) -> Waveform:
         with temporary_space():

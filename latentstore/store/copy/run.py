@@ -78,7 +78,7 @@ def copy(
     location = Location(dest, storage_options)
     selections = select(_catalogs(sources, dest, location.storage_options), where, names)
     before = Catalog(location, latest_version(location) if find_root(location) else Version(""))
-    if any((each.url, each.catalog.version) == (location.url, before.version) for each in selections):
+    if any((_place(each.catalog), each.catalog.version) == (_place(before), before.version) for each in selections):
         raise UsageError(f"{location.url} is both a source and the destination, which comes last; choose another")
     copies, schema = check_ids(selections, before), joint_schema(selections, before)
     recipe, notes = joint_recipe(selections, before, copies)
@@ -88,11 +88,16 @@ def copy(
     with CommitQueue(location, "copy", recipe=recipe) as queue:
         queue.claim()
         queue.add_columns(schema.columns)
-        _Copier(queue, before, result, progress).run(selections)
+        _CopyRun(queue, before, result, progress).run(selections)
         queue.record_recipe()
         queue.promote()
         result.version = queue.catalog.version.number
     return result
+
+
+def _place(catalog: Catalog) -> str:
+    location = catalog.location
+    return os.path.realpath(location.local_path) if location.local_path else location.url
 
 
 def _catalogs(sources: Any, dest: str | os.PathLike[str], options: Mapping[str, Any]) -> list[Catalog]:
@@ -114,7 +119,7 @@ class _Job(NamedTuple):
     kept: Sequence[StreamRecord]
 
 
-class _Copier:
+class _CopyRun:
     """Each write follows the clip as `before` has it, since that is what was checked."""
 
     def __init__(self, queue: CommitQueue, before: Catalog, result: Copied, progress: Progress | None) -> None:

@@ -273,6 +273,16 @@ def test_a_writers_store_with_clips_that_lack_frames(tmp_path):
     assert summary.stored == 1 and all("no stored frames" in summary.failures[name] for name in ("pose", "voice"))
 
 
+def test_a_channel_that_the_stored_sound_lacks_is_not_taken_for_the_mean(tmp_path):
+    url, sound = tmp_path / "store", np.tile(np.float32([0.25, -0.5]), (800, 1))
+    with ls.Writer(url) as writer:
+        writer.add("a", {"audio": ls.Stream(sound, ls.Rate(8000))}, fps=8000)
+    one = {"one": {"kind": "waveform", "rate": 8000}}
+    assert "has only 2" in ingest(url, tmp_path / "third", one, {"audio_channel": 2}).failures["a"]
+    ingest(url, url, one, {"audio_channel": 1})
+    assert np.array_equal(ls.open(url)["a"].read()["one"], sound[:, 1])
+
+
 def test_frames_are_read_a_few_at_a_time_and_only_for_pictures(tmp_path):
     url, sizes, read = tmp_path / "store", [], Reader.read
     with ls.Writer(url) as writer:

@@ -284,7 +284,9 @@ def test_from_the_web_to_one_server_and_on_to_another(every, s3, dest):
 
 
 def test_wrong_arguments_write_nothing(a, tmp_path, dest):
+    (link := tmp_path / "link").symlink_to(a)
     for args, message in [
+        ((a, link), "both a source and the destination"),
         ((a, dest, "--streams", "xx"), "did you mean 'x'"),
         ((a, dest, "--streams", ","), "streams is empty"),
         ((a, dest, "--where", "m > 1"), f"{a}: "),

@@ -123,7 +123,7 @@ def test_requests_do_not_grow_with_the_clips_and_a_repeat_commits_nothing(tmp_pa
     assert requests[0] == requests[1]
 
 
-@pytest.mark.parametrize("form", ["frame", "arrow", "parquet", "jsonl", "csv"])
+@pytest.mark.parametrize("form", ["frame", "arrow", "parquet", "jsonl", "csv", "pandas.csv"])
 def test_every_form_of_table_gives_the_same(url, tmp_path, form):
     table = frame("ab", Score=[8, np.nan], mood=pd.Categorical(["é", None]), ok=pd.array([None, True], "boolean"))
     table.index, path = [5, 3], tmp_path / f"table.{form}"
@@ -131,6 +131,8 @@ def test_every_form_of_table_gives_the_same(url, tmp_path, form):
         table.to_parquet(path)
     elif form == "jsonl":
         table.to_json(path, orient="records", lines=True)
+    elif form == "pandas.csv":
+        table.to_csv(path)
     elif form == "csv":
         path.write_text("ID; Score;mood;ok\r\na;8;é;\r\n\r\nb;NA;;TRUE\r\n", encoding="utf-8-sig")
     ls.annotate(url, {"frame": table, "arrow": pa.Table.from_pandas(table, preserve_index=False)}.get(form, path))
