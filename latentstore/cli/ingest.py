@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from latentstore.cli import options
-from latentstore.cli.pipeline import Overrides, Pipeline, pipeline_command
+from latentstore.cli.pipeline import Overrides, PipelineFlags, pipeline_command
 from latentstore.cli.terminal import out, say
 from latentstore.errors import UsageError
 from latentstore.storage.redaction import redact
@@ -20,7 +20,7 @@ commands = typer.Typer()
 @commands.command()
 @pipeline_command
 def ingest(
-    run: Pipeline,
+    run: PipelineFlags,
     source: Annotated[
         str,
         typer.Argument(metavar="SOURCE", help="A video, folder, quoted glob, archive, manifest or store; any URL."),
@@ -70,7 +70,7 @@ def demo(
         manifest = draw_clips(Path(folder))
         out(f"2. latentstore ingest clips.csv {redact(store)} --recipe small")
         say("The first run downloads wav2vec2-base-960h and t5-small, about 620 MB.")
-        _ingest(Pipeline(str(manifest), store, storage_option=storage_option), "small", overrides or [])
+        _ingest(PipelineFlags(str(manifest), store, storage_option=storage_option), "small", overrides or [])
 
     opened = options.open_store(store, storage_option)
     clip = opened[opened.ids[0]]
@@ -84,7 +84,7 @@ def demo(
     out(f"Next: latentstore info {opened.url}")
 
 
-def _ingest(run: Pipeline, recipe: str | None, overrides: list[str], **reading: Any) -> None:
+def _ingest(run: PipelineFlags, recipe: str | None, overrides: list[str], **reading: Any) -> None:
     from latentstore.ingestion.runner import run_recipe
 
     run.report(run_recipe(run.source, run.checked, recipe, overrides, **reading))

@@ -54,7 +54,7 @@ _SourceOptions = Annotated[
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class PipelineFlags:
     """SOURCE, STORE and the shared options, as typed. The fields after the first are a command's parameters."""
 
     source: str
@@ -122,13 +122,13 @@ class Pipeline:
 
 
 def pipeline_command(function: Callable[..., None]) -> Callable[..., None]:
-    """Turns `function(run: Pipeline, source, own options...)` into a command with STORE and the shared options."""
+    """Turns `function(run: PipelineFlags, source, own options...)` into a command with STORE and the shared options."""
     _, *own = inspect.signature(function, eval_str=True).parameters.values()
-    _, *shared = inspect.signature(Pipeline, eval_str=True).parameters.values()
+    _, *shared = inspect.signature(PipelineFlags, eval_str=True).parameters.values()
 
     @functools.wraps(function)
     def command(**values: Any) -> None:
-        function(Pipeline(values["source"], **{each.name: values.pop(each.name) for each in shared}), **values)
+        function(PipelineFlags(values["source"], **{each.name: values.pop(each.name) for each in shared}), **values)
 
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared)]
     command.__dict__["__signature__"] = inspect.Signature(parameters)

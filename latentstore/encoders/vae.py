@@ -49,7 +49,7 @@ class Autoencoder(Protocol):
 
 
 @dataclass(frozen=True)
-class _Source:
+class _VaeOrigin:
     family: str
     geometry: Geometry
     checkpoint: Checkpoint | None
@@ -68,17 +68,17 @@ class VaeEncoder:
         return self._source.geometry
 
     @cached_property
-    def _source(self) -> _Source:
+    def _source(self) -> _VaeOrigin:
         if self.settings.model == "dct":
-            source = _Source("dct", dct.GEOMETRY, None)
+            source = _VaeOrigin("dct", dct.GEOMETRY, None)
         else:
             checkpoint = locate(self.settings, VAE)
             family, geometry = recognise(checkpoint.name, checkpoint.config, self.settings.family)
-            source = _Source(family.name, geometry, checkpoint)
+            source = _VaeOrigin(family.name, geometry, checkpoint)
         self._check(source)
         return source
 
-    def _check(self, source: _Source) -> None:
+    def _check(self, source: _VaeOrigin) -> None:
         """Refuse settings that this VAE cannot honour."""
         settings, geometry = self.settings, source.geometry
         if settings.condition:
@@ -97,7 +97,7 @@ class VaeEncoder:
         else:
             Causal(geometry.stride, settings.phases)
 
-    def _check_condition(self, source: _Source) -> None:
+    def _check_condition(self, source: _VaeOrigin) -> None:
         settings, stride = self.settings, source.geometry.stride
         if source.family not in ("wan21", "wan22", "dct"):
             raise UsageError(

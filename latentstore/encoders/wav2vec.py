@@ -24,7 +24,7 @@ _BLOCK_SAMPLES = 2**20
 _MAX_FPS = 240
 
 
-class _Span(NamedTuple):
+class _ModelSpan(NamedTuple):
     """Frames `[first, stop)` go through the model together, and the rows of `[keep_first, keep_stop)` are kept."""
 
     first: int
@@ -33,11 +33,13 @@ class _Span(NamedTuple):
     keep_stop: int
 
 
-def _spans(num_frames: int, length: int, overlap: int) -> list[_Span]:
+def _spans(num_frames: int, length: int, overlap: int) -> list[_ModelSpan]:
     """Spans of full length, the last flush with the end. Neighbours change over in the middle of what they share."""
     firsts = [*range(0, num_frames - length, length - overlap), max(0, num_frames - length)]
     seams = [0, *((a + length + b) // 2 for a, b in itertools.pairwise(firsts)), num_frames]
-    return [_Span(first, min(first + length, num_frames), seams[i], seams[i + 1]) for i, first in enumerate(firsts)]
+    return [
+        _ModelSpan(first, min(first + length, num_frames), seams[i], seams[i + 1]) for i, first in enumerate(firsts)
+    ]
 
 
 def _mean_and_spread(wave: Wave, count: int) -> tuple[float, float]:
@@ -115,7 +117,7 @@ class Wav2VecEncoder:
         folder, own = self._checkpoint.download().parent, ("encoder.", "feature_", "wav2vec2.encoder.")
         return load_pretrained("transformers", "Wav2Vec2Model", self._checkpoint.name, folder, own).to(device)
 
-    def _embed(self, samples: np.ndarray, span: _Span) -> np.ndarray:
+    def _embed(self, samples: np.ndarray, span: _ModelSpan) -> np.ndarray:
         model = self._model()
         import torch
         from torch.nn.functional import interpolate

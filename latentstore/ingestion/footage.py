@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from latentstore.media import MaskRule, Waveform
 
 
-class Frames(Protocol):
+class FrameFeed(Protocol):
     """A clip's pictures, at the recipe's rate and `(height, width)`. `notes` may grow while they are read."""
 
     fps: Fraction
@@ -44,7 +44,7 @@ class Footage(Protocol):
     """One clip's material. What it hands out stays open as long as it does. A `size` of None is the frames'."""
 
     @property
-    def frames(self) -> Frames | None:
+    def frames(self) -> FrameFeed | None:
         """None if the clip has only sound."""
 
     def seconds(self) -> Fraction:

@@ -36,10 +36,10 @@ class MaskRule:
 
 def choose_reading(survey: Survey, rule: MaskRule, name: str, notes: list[str]) -> Reading:
     """Raises `MediaError`, with the keys that would settle it, where a file can be read in more than one way."""
-    return _Choice(survey, rule, name, notes).reading()
+    return _MaskChoice(survey, rule, name, notes).reading()
 
 
-class _Choice:
+class _MaskChoice:
     def __init__(self, survey: Survey, rule: MaskRule, name: str, notes: list[str]) -> None:
         self._survey, self._rule, self._name, self._notes = survey, rule, name, notes
 

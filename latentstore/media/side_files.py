@@ -57,7 +57,7 @@ class SideFile(Protocol):
 def open_side_file(path: FilePath, mode: Mode, name: str) -> SideFile:
     """The kind of file is told by its content, whatever its extension."""
     if os.path.isdir(path):
-        return _Folder(path, mode, name)
+        return _PictureFolder(path, mode, name)
     with open_file(path, name) as file:
         head = file.read(6)
     if head == b"\x93NUMPY" or head.startswith(b"PK"):
@@ -65,7 +65,7 @@ def open_side_file(path: FilePath, mode: Mode, name: str) -> SideFile:
     return _PictureFile(path, mode, name)
 
 
-class _Folder:
+class _PictureFolder:
     """A file for each picture. It has no times, so its length says how it goes with a clip."""
 
     fps: Fraction | None = None

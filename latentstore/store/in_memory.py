@@ -22,7 +22,7 @@ from latentstore.store.clip import Clip
 from latentstore.store.store import Store
 
 
-class _Objects(dict[str, bytes]):
+class _HeldObjects(dict[str, bytes]):
     """As much of a `Backend` as writing and reading a clip takes."""
 
     def get(self, key: str) -> bytes:  # type: ignore[override]
@@ -43,7 +43,7 @@ class _PrivateLocation(Location):
 
     def __init__(self) -> None:
         super().__init__("memory://encoded")
-        self._objects = _Objects()
+        self._objects = _HeldObjects()
 
     def _connect(self) -> Any:
         return self._objects

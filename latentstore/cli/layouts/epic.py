@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from latentstore.cli.pipeline import Pipeline, pipeline_command
+from latentstore.cli.pipeline import PipelineFlags, pipeline_command
 
 
 @pipeline_command
 def import_epic(
-    run: Pipeline,
+    run: PipelineFlags,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="The folder that holds joint_latents/.")],
     caption_embs: Annotated[
         str, typer.Option(metavar="FOLDER", help="The embeddings' folder: absolute, or relative to SOURCE.")

@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 from latentstore.cli import options
-from latentstore.cli.pipeline import Pipeline, pipeline_command
+from latentstore.cli.pipeline import PipelineFlags, pipeline_command
 from latentstore.cli.terminal import out, out_json, say
 from latentstore.wording import counted
 
 
 @pipeline_command
 def import_omniavatar(
-    run: Pipeline,
+    run: PipelineFlags,
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A folder of sample folders, or a file with one on each line.")
     ],

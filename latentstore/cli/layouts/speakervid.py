@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from latentstore.cli.pipeline import Overrides, Pipeline, pipeline_command
+from latentstore.cli.pipeline import Overrides, PipelineFlags, pipeline_command
 from latentstore.cli.terminal import out, out_table
 from latentstore.errors import UsageError
 
 
 @pipeline_command
 def import_speakervid(
-    run: Pipeline,
+    run: PipelineFlags,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="The JSONL of clips.")],
     keys: Annotated[str, typer.Option(metavar="TSV", help="Each clip's json_name, mp4 key and wav key.")],
     labels: Annotated[str, typer.Option(metavar="ROOT", help="The folder of face-parse labels.")],

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from latentstore.cli.pipeline import Pipeline, pipeline_command
+from latentstore.cli.pipeline import PipelineFlags, pipeline_command
 
 
 @pipeline_command
 def import_turns(
-    run: Pipeline,
+    run: PipelineFlags,
     source: Annotated[
         str,
         typer.Argument(

@@ -34,7 +34,7 @@ class _File(NamedTuple):
     stamp: str
 
 
-class _Clip(NamedTuple):
+class _FolderClip(NamedTuple):
     item: Item
     texts: list[_File]
 
@@ -101,7 +101,7 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def _clips(folder: str, location: Folder, group: list[_File], chosen: Callable[[str], bool]) -> Iterator[_Clip]:
+def _clips(folder: str, location: Folder, group: list[_File], chosen: Callable[[str], bool]) -> Iterator[_FolderClip]:
     by_role = defaultdict(list)
     for file in group:
         by_role[file.role].append(file)
@@ -118,7 +118,7 @@ def _clips(folder: str, location: Folder, group: list[_File], chosen: Callable[[
         texts = [file for file in files if file.role in _TEXT_ROLES.values()]
         inputs = {file.role: Input(paths.join(folder, file.key), file.stamp) for file in files if file not in texts}
         item = Item(classify(main.key)[0], inputs, origin=location.url_of(main.key), problem=problem or None)
-        yield _Clip(item, texts)
+        yield _FolderClip(item, texts)
 
 
 def _spelled_like(main: _File, sidecars: list[_File]) -> list[_File]:
@@ -126,12 +126,14 @@ def _spelled_like(main: _File, sidecars: list[_File]) -> list[_File]:
     return [file for file in sidecars if classify(file.key)[0] == classify(main.key)[0]] or sidecars
 
 
-def _with_texts(location: Folder, clips: Iterable[_Clip], encoding: str | None) -> Iterator[tuple[Item, list[str]]]:
+def _with_texts(
+    location: Folder, clips: Iterable[_FolderClip], encoding: str | None
+) -> Iterator[tuple[Item, list[str]]]:
     read = functools.partial(_read_texts, location, encoding)
     return map(read, clips) if location.local_path is not None else map_ahead(read, clips, _FETCHES, 4 * _FETCHES)
 
 
-def _read_texts(location: Folder, encoding: str | None, clip: _Clip) -> tuple[Item, list[str]]:
+def _read_texts(location: Folder, encoding: str | None, clip: _FolderClip) -> tuple[Item, list[str]]:
     item, caption = clip.item, None
     meta: dict[str, Any] = {}
     guesses: list[str] = []

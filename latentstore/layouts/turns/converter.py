@@ -24,7 +24,7 @@ from latentstore.layouts.importer import imported
 from latentstore.layouts.tensor_files import load_pt, tensor_under
 from latentstore.layouts.turns.forms import Content, content_of, feature_rows
 from latentstore.layouts.turns.labels import AUDIO, FEATURES
-from latentstore.layouts.turns.row_groups import Cell, RowGroups
+from latentstore.layouts.turns.row_groups import BulkyCells, RowGroups
 from latentstore.media.audio import SILENCE_DB
 from latentstore.storage.location import redact
 from latentstore.timeline import PerFrame, Rate
@@ -40,7 +40,7 @@ class Payload:
 
     state: str  # changes whenever the content does, but for a file's own bytes
     content: Content | None
-    cells: tuple[Cell, ...] = ()
+    cells: tuple[BulkyCells, ...] = ()
     values: Mapping[str, Any] = field(default_factory=dict)
     folder: str = ""
 

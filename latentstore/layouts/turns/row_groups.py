@@ -25,7 +25,7 @@ _GROUPS_KEPT = 2  # A worker's threads may be on either side of a group's end.
 
 
 @dataclass(frozen=True)
-class Cell:
+class BulkyCells:
     """The bulky `columns` of one row, counted from 0, of a file that had `file.stamp` when it was listed."""
 
     file: Input
@@ -33,7 +33,7 @@ class Cell:
     columns: tuple[str, ...]
 
 
-def small_rows(url: str, options: Mapping[str, Any]) -> Iterator[tuple[ManifestRow, Cell]]:
+def small_rows(url: str, options: Mapping[str, Any]) -> Iterator[tuple[ManifestRow, BulkyCells]]:
     """Each row's numbers and text, with the place of the rest. Raises `MediaError` if the file cannot be read."""
     with _opened(url, options) as (file, stamp):
         parquet, listed = pq.ParquetFile(file), Input(url, stamp)
@@ -41,7 +41,7 @@ def small_rows(url: str, options: Mapping[str, Any]) -> Iterator[tuple[ManifestR
         small = [field.name for field in parquet.schema_arrow if field.name not in bulky and _is_small(field.type)]
         bare = (ManifestRow(f"{redact(url)}, row {number + 1}", {}) for number in range(parquet.metadata.num_rows))
         for number, row in enumerate(parquet_rows(file, redact(url), small) if small else bare):
-            yield row, Cell(listed, number, bulky)
+            yield row, BulkyCells(listed, number, bulky)
 
 
 class RowGroups:
@@ -56,14 +56,14 @@ class RowGroups:
     def __reduce__(self) -> tuple[Any, ...]:
         return RowGroups, (self._options,)
 
-    def read(self, cell: Cell) -> dict[str, Any]:
+    def read(self, cell: BulkyCells) -> dict[str, Any]:
         """Lists come as numpy arrays of the file's own type."""
         with self._lock:
             held = (each for each in self._groups if each[0] == cell.file and 0 <= cell.row - each[1] < len(each[2]))
             _, first, table = next(held, None) or self._load(cell)
         return {name: _value(table[name][cell.row - first]) for name in cell.columns}
 
-    def _load(self, cell: Cell) -> tuple[Input, int, pa.Table]:
+    def _load(self, cell: BulkyCells) -> tuple[Input, int, pa.Table]:
         del self._groups[: 1 - _GROUPS_KEPT]
         with _opened(cell.file.url, self._options) as (file, stamp):
             if stamp != cell.file.stamp:

@@ -23,7 +23,7 @@ from latentstore.ingestion.sources.spool import temporary_database
 from latentstore.ingestion.sources.tables import table_rows
 from latentstore.layouts.turns import forms, labels
 from latentstore.layouts.turns.converter import Payload
-from latentstore.layouts.turns.row_groups import Cell, small_rows
+from latentstore.layouts.turns.row_groups import BulkyCells, small_rows
 from latentstore.storage.location import Location, locate, redact
 
 _PARQUET = (".parquet", ".pq")
@@ -47,7 +47,7 @@ class _Record:
     row: ManifestRow
     folder: str  # the manifest's
     listed: tuple[str, int]  # the manifest's name, and the row's number in it
-    cells: tuple[Cell, ...] = ()  # the Parquet rows that it is made of, the overriding one last
+    cells: tuple[BulkyCells, ...] = ()  # the Parquet rows that it is made of, the overriding one last
 
     def failing(self, cause: object) -> _Record:
         return _Record(ManifestRow(self.row.origin, self.row.values, str(cause)), self.folder, self.listed)
@@ -128,7 +128,7 @@ def _manifests(url: str, settings: Settings) -> dict[str, str]:
     return {key: paths.join(folder, key) for key in keys}
 
 
-def _rows(url: str, settings: Settings, notes: list[str]) -> Iterator[tuple[ManifestRow, tuple[Cell, ...]]]:
+def _rows(url: str, settings: Settings, notes: list[str]) -> Iterator[tuple[ManifestRow, tuple[BulkyCells, ...]]]:
     name = redact(url)
     if not name.lower().endswith(_PARQUET):
         location, key = locate(url, settings.options)

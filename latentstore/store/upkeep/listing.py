@@ -25,7 +25,7 @@ _OBJECT = re.compile(rf"({_GROUP})/(?:zarr\.json|({_ARRAY})/(?:zarr\.json|moment
 _TEMPORARY = re.compile(rf"(?:.*/)?\.tmp-{_HEX}{{32}}")
 
 
-class Listed(NamedTuple):
+class GroupedObjects(NamedTuple):
     """Objects of whole groups. `groups` has them by group and then by array path, "" being the group's own.
 
     Each object of a pack counts as an array.
@@ -58,8 +58,8 @@ def _at_or_below(location: Location, key: str) -> list[ObjectInfo]:
     return list(location.walk(key)) or list(filter(None, [location.stat(key)]))
 
 
-def by_group(objects: Iterable[ObjectInfo]) -> Listed:
-    listed = Listed(collections.defaultdict(lambda: collections.defaultdict(list)), [])
+def by_group(objects: Iterable[ObjectInfo]) -> GroupedObjects:
+    listed = GroupedObjects(collections.defaultdict(lambda: collections.defaultdict(list)), [])
     for info in objects:
         if match := _OBJECT.fullmatch(info.key):
             listed.groups[match[1]][match[2] or match[3] or ""].append(info)
