@@ -76,3 +76,6 @@ def frames_bytes(pixels: float, **storage: Any) -> float:
     """About what so many pixels take. `storage` holds fields of `Encoding`."""
     encoding = Encoding(**storage)
     return pixels * encoding.stored_as.bytes_per_pixel(encoding.level)
+
+
+KIND = FramesStream

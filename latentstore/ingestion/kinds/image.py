@@ -48,3 +48,6 @@ class ImageProducer(EncodedPictures[ImageStream]):
     def pixels(self, batch: FrameBatch) -> np.ndarray:
         """Padding repeats frames, which must not count twice in a mean."""
         return batch.pixels[: len(batch.pixels) - batch.padding] if self.stream.pool else batch.pixels
+
+
+KIND = ImageStream

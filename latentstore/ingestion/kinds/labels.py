@@ -28,3 +28,6 @@ class LabelsProducer(SideProducer[LabelsStream]):
 
     def open(self, clip: PendingClip, footage: Footage, any_length: bool) -> SideRows:
         return footage.labels(any_length)
+
+
+KIND = LabelsStream

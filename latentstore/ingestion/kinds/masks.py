@@ -163,3 +163,6 @@ class _BlankCheck:
                 "check the file, and where the crop falls on it",
             )
             self._clip.flaws.setdefault(flaw, []).append(self._masks.name)
+
+
+KIND = MasksStream

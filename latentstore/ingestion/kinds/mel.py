@@ -19,3 +19,6 @@ class MelStream(MelSettings, StreamRecipe):
         producer = EncodedSound(self, context, MelEncoder(self._plain(MelSettings)))
         producer.uses_model = False
         return producer
+
+
+KIND = MelStream

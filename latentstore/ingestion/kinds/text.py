@@ -50,3 +50,6 @@ class ColumnProducer(EncodedText[TextStream]):
         if isinstance(text, str):
             return Output(extra=text, shared=True)
         return f"no value in the column {column!r}" if text is None else f"a value in {column!r} that is not text"
+
+
+KIND = TextStream

@@ -113,3 +113,6 @@ class VaeProducer(EncodedPictures[VaeStream]):
     def own_values(self, values: np.ndarray) -> np.ndarray:
         channels = self.encoder.geometry.channels
         return values[:, channels:] if self.stream.logvar else values[:, :channels]
+
+
+KIND = VaeStream

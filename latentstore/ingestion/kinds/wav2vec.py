@@ -64,3 +64,6 @@ class Wav2VecProducer(EncodedSound[Wav2VecStream]):
                 f"of the pictures; {remedy}"
             )
         return wave
+
+
+KIND = Wav2VecStream

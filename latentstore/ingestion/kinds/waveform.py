@@ -58,3 +58,6 @@ class WaveformProducer(SoundProducer[WaveformStream]):
         sink = clip.open(self.name, Rate(wave.rate), **self.storage())
         for block in wave.blocks(max(1, math.floor(clip.facts["num_frames"] * wave.rate / clip.facts["fps"]))):
             sink.append(np.ascontiguousarray(block))
+
+
+KIND = WaveformStream

@@ -22,3 +22,6 @@ class WhisperStream(WhisperSettings, StreamRecipe):
 class WhisperProducer(EncodedSound[WhisperStream]):
     def storage(self) -> dict[str, Any]:
         return super().storage() | {"dims": ("time", "state", "channel")}
+
+
+KIND = WhisperStream
