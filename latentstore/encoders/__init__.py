@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from latentstore.encoders.custom import AudioEncoder, FrameEncoder, TextEncoder
+    from latentstore.encoders.custom import AudioEncoder, FrameEncoder, StreamEncoder, TextEncoder
 
-__all__ = ["AudioEncoder", "FrameEncoder", "TextEncoder"]
+__all__ = ["AudioEncoder", "FrameEncoder", "StreamEncoder", "TextEncoder"]
 
 
 def __getattr__(name: str) -> Any:

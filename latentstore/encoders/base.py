@@ -79,7 +79,16 @@ class TakesText(_Common, Protocol):
         """`[max_tokens, D]`, and how many of its rows the mask marks. Trailing rows of +0.0 are not stored."""
 
 
-Encoder = TakesFrames | TakesAudio | TakesText
+class TakesStreams(_Common, Protocol):
+    takes: Literal["streams"]
+    batch: int
+    pool: bool
+
+    def encode(self, *rows: np.ndarray) -> np.ndarray:
+        """`[n, ...]` of each of the streams that it is made from, to `[n, ...]`."""
+
+
+Encoder = TakesFrames | TakesAudio | TakesText | TakesStreams
 
 
 def samples_of(wave: Wave, first: int, stop: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Stream kinds of the user's own: three small base classes, and their adapters to what ingest asks of an encoder."""
+"""Stream kinds of the user's own: four small base classes, and their adapters to what ingest asks of an encoder."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from latentstore.encoders.base import Encoder, EncoderPass, Wave, as_stored, sam
 from latentstore.encoders.runs import PerFrameRun, Window
 from latentstore.encoders.runtime import model_time, resolve_device
 from latentstore.errors import LatentStoreError, ModelError, UsageError
-from latentstore.format.dtypes import numpy_dtype
+from latentstore.format.dtypes import FLOATS, numpy_dtype
 from latentstore.timeline import PerFrame, Timing, whole_number
 
 
@@ -64,7 +64,21 @@ class TextEncoder(_UserEncoder, ABC):
         """The caption, as written, to an array or tensor `[tokens, ...]`."""
 
 
+class StreamEncoder(_UserEncoder, ABC):
+    """Makes one row for each stored row of the streams that the recipe's `made_from` names, `batch` at a time."""
+
+    batch: int = 64
+    #: Store the mean of a clip's rows, as a static stream.
+    pool: bool = False
+
+    @abstractmethod
+    def encode(self, *rows: Any, **_: Any) -> Any:
+        """An array `[n, ...]` of each stream, with bfloat16 as float32, to an array or tensor `[n, ...]`."""
+
+
 class _Adapter:
+    _unit = "frame"
+
     def __init__(self, kind: str, options: dict[str, Any], device: str, user: Any) -> None:
         self._kind, self._options, self._device, self._user = kind, options, device, user
         self._lock, self._loaded = threading.Lock(), False
@@ -107,7 +121,7 @@ class _Adapter:
         with self._users_code(), model_time:
             values = self._to_numpy(self._user.encode(*arguments))
         if not values.ndim or (rows is not None and len(values) != rows):
-            wanted = "[tokens, ...]" if rows is None else f"one row per frame, [{rows}, ...]"
+            wanted = "[tokens, ...]" if rows is None else f"one row per {self._unit}, [{rows}, ...]"
             raise ModelError(f"kind {self._kind!r}: encode returned shape {list(values.shape)}; return {wanted}")
         if self._row_shape is not None and values.shape[1:] != self._row_shape:
             found, declared = list(values.shape[1:]), list(self._row_shape)
@@ -175,7 +189,24 @@ class _Text(_Adapter):
         return padded, len(values)
 
 
-_ADAPTERS: dict[type, type] = {FrameEncoder: _Frames, AudioEncoder: _Audio, TextEncoder: _Text}
+class _Streams(_Adapter):
+    takes: Literal["streams"] = "streams"
+    _unit = "row that it is given"
+
+    def __init__(self, kind: str, options: dict[str, Any], device: str, user: Any) -> None:
+        super().__init__(kind, options, device, user)
+        self.batch, self.pool = whole_number(user.batch, f"{kind}.batch", 1), bool(user.pool)
+        if self.pool and self._dtype.name not in FLOATS:
+            raise UsageError(f"pool takes a mean, which {self._dtype.name} cannot hold; use a float `dtype`")
+
+    def estimate_bytes(self, num_frames: int, fps: Fraction, size: tuple[int, int]) -> int:
+        return super().estimate_bytes(1 if self.pool else num_frames, fps, size)
+
+    def encode(self, *rows: np.ndarray) -> np.ndarray:
+        return self._call(len(rows[0]), *rows)
+
+
+_ADAPTERS: dict[type, type] = {FrameEncoder: _Frames, AudioEncoder: _Audio, TextEncoder: _Text, StreamEncoder: _Streams}
 
 
 def make_custom(kind: str, options: dict[str, Any], device: str) -> Encoder:
@@ -194,4 +225,6 @@ def make_custom(kind: str, options: dict[str, Any], device: str) -> Encoder:
                 return adapter(kind, options, device, user_class(**options))
             except Exception as error:
                 raise UsageError(f"kind {kind!r} cannot be made with the keys {sorted(options)}: {error}") from error
-    raise UsageError(f"kind {kind!r} must subclass FrameEncoder, AudioEncoder or TextEncoder of latentstore.encoders")
+    raise UsageError(
+        f"kind {kind!r} must subclass FrameEncoder, AudioEncoder, TextEncoder or StreamEncoder of latentstore.encoders"
+    )

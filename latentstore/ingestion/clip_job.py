@@ -10,14 +10,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from latentstore.format.provenance import digest
 from latentstore.format.records import ClipRecord, StreamRecord
 from latentstore.ingestion.sources import Item
 from latentstore.ingestion.sources.metadata import without_secrets
-from latentstore.store.made_from import MADE_FROM
-from latentstore.store.write.lineage import column_of, is_of_other_text
+from latentstore.store.made_from import MADE_FROM, made_from
+from latentstore.store.write.lineage import column_of, is_of_other_text, values_digest, without_outdated_dependents
 
 # Inputs that are values in the item rather than files.
 CAPTION, CUT = "caption", "cut"
@@ -31,12 +31,15 @@ class Output:
     `needs` holds roles of the item's files, `CAPTION` and `CUT`. `extra` is any JSON value. A `shared` stream is static
     and depends on no file, so clips that agree on the rest get the same stream, made once. `alike` holds other
     values of `extra` that give some clips the same stream; one stored with such a value stays if `Converter.unchanged`.
+    A *dependent* stream is made from the stored `streams`, given by name and encoder, and again whenever one of them
+    is. Its `needs` are theirs, and it reads none of those files.
     """
 
     needs: tuple[str, ...] = ()
     extra: Any = None
     shared: bool = False
     alike: tuple[Any, ...] = ()
+    streams: tuple[tuple[str, str], ...] = ()
 
     def inputs(self, digests: Mapping[str, str]) -> str | None:
         """The digest of all that the stream is made from; None while a file's own is unknown."""
@@ -55,13 +58,14 @@ class ClipJob:
 
     item: Item
     previous: ClipRecord | None  # may be a tombstone
-    outputs: Mapping[str, Output]
+    outputs: Mapping[str, Output]  # a dependent one after its streams
     lacking: Mapping[str, str]  # streams that the item has no input for, and why
     encoders: Mapping[str, str]  # of every stream that the converter knows
     stamps: Mapping[str, str]  # of the files that the outputs need
     length_roles: tuple[str, ...] = ()
     borrowed: Mapping[str, StreamRecord] = field(default_factory=dict)  # shared streams that exist already
     annotations: Mapping[str, Any] = field(default_factory=dict)  # which lie over the clip's own metadata
+    outside: Mapping[str, StreamRecord] = field(default_factory=dict)  # another store's, which outputs depend on
 
     @property
     def live(self) -> ClipRecord | None:
@@ -81,7 +85,35 @@ class ClipJob:
 
     def files_for(self, names: Iterable[str]) -> set[str]:
         """The roles of the files that these outputs are made from."""
-        return {role for name in names for role in self.outputs[name].needs if role in self.stamps}
+        outputs = (self.outputs[name] for name in names if not self.is_dependent(name))
+        return {role for output in outputs for role in output.needs if role in self.stamps}
+
+    def is_dependent(self, name: str) -> bool:
+        return bool(self.outputs[name].streams)
+
+    def with_dependents(self, names: Iterable[str]) -> list[str]:
+        """These outputs, and all that depend on them."""
+        found = set(names)
+        for name, output in self.outputs.items():
+            if any(other in found for other, _ in output.streams):
+                found.add(name)
+        return [name for name in self.outputs if name in found]
+
+    def held(self, name: str, encoder: str) -> StreamRecord | None:
+        return self.outside.get(name) or (self.live.stream(name, encoder) if self.live else None)
+
+    def without(self, name: str, reason: str) -> Self:
+        """This job, less a dependent stream that cannot be made. One that the clip has outlives what it came from."""
+        lacking = {} if self.held(name, self.encoders[name]) else {name: reason}
+        outputs = {other: output for other, output in self.outputs.items() if other != name}
+        return replace(self, outputs=outputs, lacking={**self.lacking, **lacking})
+
+    def _follows_its_streams(self, name: str, digests: Mapping[str, str]) -> bool:
+        """Whether a dependent output is true to the streams that the clip has now, or is known to lack one."""
+        streams = [stream for pair in self.outputs[name].streams if (stream := self.held(*pair))]
+        if len(streams) == len(self.outputs[name].streams):
+            return self._stored_inputs(name) == values_digest(streams)
+        return self.recorded("lacks").get(name, [None])[0] == self._lack(name, digests)
 
     def inputs_of(self, name: str, digests: Mapping[str, str]) -> str | None:
         return self.outputs[name].inputs(digests)
@@ -105,20 +137,22 @@ class ClipJob:
         """The outputs that are not known to be up to date."""
 
         def fresh(name: str) -> bool:
+            if self.is_dependent(name):
+                return self._follows_its_streams(name, digests)
             inputs = self.inputs_of(name, digests)
             if inputs is not None and self._stored_inputs(name) == inputs:
                 return True
             if self.recorded("kept").get(name) == self._sameness(name, digests):
                 return True
-            if made_from := self._made_from(name):
+            if materials := self._made_from(name):
                 # Derived from stored streams, and as true to the files as those are.
                 seen = self.recorded("inputs")
                 same = all(role in seen and seen[role][1] == digests.get(role) for role in self.outputs[name].needs)
-                held = [other for other in made_from if other in self.outputs and self._holds_original(other)]
+                held = [other for other in materials if other in self.outputs and self._holds_original(other)]
                 return same and all(map(fresh, held))
             return self.recorded("lacks").get(name, [None])[0] == self._lack(name, digests)
 
-        return [name for name in self.outputs if not fresh(name)]
+        return self.with_dependents(name for name in self.outputs if not fresh(name))
 
     def _made_from(self, name: str) -> list[str]:
         stream = self.live and self.live.stream(name, self.encoders[name])
@@ -164,6 +198,10 @@ class ClipJob:
                 return False
             if column_of(stream.provenance) and is_of_other_text(stream, self.shown_meta()):
                 return False
+            if name not in self.encoders and any(
+                self.encoders.get(other, encoder) != encoder for other, encoder in made_from(stream.provenance)
+            ):
+                return False  # What it depends on is being replaced.
             if name not in self.outputs:
                 outdated = going.intersection(stream.spec.attrs.get(MADE_FROM, ()))
                 return not outdated and not changed.intersection(needs.get(name, ()))
@@ -172,7 +210,8 @@ class ClipJob:
             # Another encoder's: readers keep it until the replacement is complete.
             return not changed.intersection(needs.get(name, ()))
 
-        return [stream for stream in (self.live.streams if self.live else ()) if stays(stream)]
+        before = self.live.streams if self.live else ()
+        return without_outdated_dependents(before, list(filter(stays, before)), remade)
 
     def lost(self, kept: Iterable[str]) -> list[str]:
         """The streams of the last write that are not among `kept`."""

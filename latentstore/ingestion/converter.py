@@ -12,10 +12,11 @@ from latentstore.format.provenance import encoder_id
 from latentstore.format.records import StreamRecord
 from latentstore.ingestion.clip_job import CUT, ClipJob, Outcome, Output
 from latentstore.ingestion.fetching import Fetcher
-from latentstore.ingestion.pending_clip import Files, PendingClip, Watch, WritableClip
+from latentstore.ingestion.pending_clip import Files, PendingClip, StoredRows, Watch, WritableClip
 from latentstore.ingestion.sources import Item
 from latentstore.store.made_from import MADE_FROM
 from latentstore.store.names import json_mapping
+from latentstore.store.write.lineage import values_digest, without_outdated_dependents
 from latentstore.store.write.shared_objects import SharedObjects
 
 _TIMELINE = ("fps", "num_frames", "valid_frames")
@@ -56,6 +57,10 @@ class Converter(abc.ABC):
     def make(self, clip: WritableClip) -> None:
         """Write, or declare lacking, each stream in `clip.names`, and set the timeline unless the clip has one."""
 
+    def make_dependent(self, clip: WritableClip, name: str, sources: Sequence[StoredRows], inputs: str) -> None:
+        """Write an output that has `streams`, from those. Such outputs are not among `clip.names`."""
+        raise NotImplementedError
+
     def unchanged(self, clip: PendingClip, earlier: Mapping[str, Any]) -> list[str]:
         """Of the streams stored with these values from `Output.alike`, those that `make` would give again."""
         return []
@@ -87,11 +92,12 @@ def convert_clip(
             return {"provenance": converter.provenances[name], "inputs": job.inputs_of(name, digests), "finite": True}
 
         def attempt(stale: list[str]) -> WritableClip:
-            clip = WritableClip(job, [n for n in stale if n not in job.borrowed], files, watch, objects, encoding)
+            names = [name for name in stale if name not in job.borrowed and not job.is_dependent(name)]
+            clip = WritableClip(job, names, files, watch, objects, encoding)
             for role in job.files_for(clip.names):
                 files.get(role)
             clip.retime = job.length_in_doubt(digests)
-            if clip.names or clip.retime or not job.live:
+            if clip.names or clip.retime or not job.live or job.outside:
                 with turn:
                     converter.make(clip)
             return clip
@@ -106,16 +112,19 @@ def convert_clip(
             _refuse_others(job, clip.facts, timed)
             withdrawn = {stream.name for stream in timed if stream.encoder != job.encoders[stream.name]}
             if again := [stream.name for stream in timed if stream.encoder == job.encoders[stream.name]]:
-                stale += again
+                stale = job.with_dependents([*stale, *again])
                 clip = attempt(stale)
-            carried = [stream for stream in carried if stream.spec.static]
+            carried = without_outdated_dependents(job.live.streams, [s for s in carried if s.spec.static], stale)
 
-    lacks = job.known_lacks(stale) | clip.lacks
+    borrowed = [job.borrowed[name] for name in stale if name in job.borrowed]
+    clip.lacks = job.known_lacks(stale) | clip.lacks
+    for name in filter(job.is_dependent, stale):
+        _make_dependent(job, converter, clip, name, [*borrowed, *carried], turn)
+    lacks = clip.lacks
     made = tuple(name for name in stale if name not in lacks)
     if not made and not carried:
         reasons = ", ".join(dict.fromkeys([*lacks.values(), *job.lacking.values()]))
         raise MediaError(f"none of the streams can be made ({reasons}); check its files, or choose another recipe")
-    borrowed = [job.borrowed[name] for name in stale if name in job.borrowed]
     record = clip.write.finish(
         others=[*clip.finished, *borrowed, *carried],
         meta=job.meta() | json_mapping(clip.meta, "metadata"),
@@ -131,6 +140,28 @@ def convert_clip(
     lost = job.lost(stream.name for stream in record.streams)
     flaws = tuple((name, flaw.what) for flaw, names in clip.flaws.items() for name in names)
     return Outcome(record, made, clip.all_notes(), tuple(lost), tuple(sorted(withdrawn)), refilmed, flaws)
+
+
+def _make_dependent(
+    job: ClipJob,
+    converter: Converter,
+    clip: WritableClip,
+    name: str,
+    others: Sequence[StreamRecord],
+    turn: contextlib.AbstractContextManager[Any],
+) -> None:
+    """Its streams are read back even if they were made just now, so that every route gives it the same values."""
+    at_hand = {(stream.name, stream.encoder): stream for stream in (*others, *clip.finished)}
+    streams = []
+    for other, encoder in job.outputs[name].streams:
+        stream = job.outside.get(other) or at_hand.get((other, encoder))
+        stream = stream or clip.write.finish_stream(other, clip.facts["fps"], clip.facts["num_frames"])
+        if stream is None:
+            clip.lacks[name] = clip.lacks.get(other, f"no stream {other!r}")
+            return
+        streams.append(stream)
+    with turn:
+        converter.make_dependent(clip, name, [clip.stored_rows(stream) for stream in streams], values_digest(streams))
 
 
 def _refuse_others(job: ClipJob, facts: Mapping[str, Any], timed: Sequence[StreamRecord]) -> None:

@@ -8,7 +8,7 @@ import os
 import pkgutil
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from latentstore.ingestion.deriving.source import as_store
 from latentstore.ingestion.fetching import Fetcher
 from latentstore.ingestion.kinds.custom import CustomStream
 from latentstore.ingestion.kinds.encoded import Encoded
-from latentstore.ingestion.pending_clip import StopRun, Watch, WritableClip
+from latentstore.ingestion.pending_clip import StopRun, StoredRows, Watch, WritableClip
 from latentstore.ingestion.recipe import BUILT_IN, Recipe, load_recipe
 from latentstore.ingestion.recipe_choice import RecipeLike, stores_recipe
 from latentstore.ingestion.recipe_converter import RecipeConverter
@@ -33,6 +33,8 @@ from latentstore.ingestion.sources import Item
 from latentstore.ingestion.survey import survey
 from latentstore.store.clip import Clip
 from latentstore.store.in_memory import clip_of, empty_catalog
+from latentstore.store.internals import catalog_of
+from latentstore.store.made_from import MADE_FROM
 from latentstore.store.names import choices, stream_list
 from latentstore.store.store import Store
 from latentstore.store.write.shared_objects import SharedObjects
@@ -68,7 +70,7 @@ def encode(
     names = list(whole.streams) if streams is None else stream_list(streams)
     converter = _with_kept_models(RecipeConverter(_narrowed(whole, names), device), device)
     if store is not None:
-        _refuse_others(converter, names, store)
+        _refuse_others(converter, _with_sources(converter, names), store)
 
     catalog, options = empty_catalog(), dict(storage_options or {})
     with tempfile.TemporaryDirectory(prefix="latentstore-") as folder, contextlib.closing(Fetcher(options)) as fetcher:
@@ -95,9 +97,9 @@ def encode(
 def _recipe(given: Any, store: Store | None, overrides: list[Override], options: Mapping[str, Any] | None) -> Recipe:
     if store is None:
         return load_recipe(given, overrides, options)
-    if store._catalog.version.recipe is None:
+    if catalog_of(store).version.recipe is None:
         raise UsageError(f"{store.url} was not made by `ingest`, so it has no recipe; give a recipe's name or file")
-    return stores_recipe(store._catalog.version.recipe, store.url, overrides)
+    return stores_recipe(catalog_of(store).version.recipe, store.url, overrides)
 
 
 def _narrowed(recipe: Recipe, names: list[str]) -> Recipe:
@@ -108,9 +110,17 @@ def _narrowed(recipe: Recipe, names: list[str]) -> Recipe:
         raise UsageError(f"the recipe has no stream {unknown[0]!r}; {choices(unknown[0], recipe.streams)}")
     needed = list(names)
     for name in needed:
-        needed += [other for other in recipe.streams[name].needs if other not in needed]
+        needed += [other for other in recipe.streams[name].needs if other in recipe.streams and other not in needed]
     kept = {name: each for name, each in recipe.streams.items() if name in needed or each.kind in _WITHOUT_MODELS}
     return recipe.model_copy(update={"streams": kept})
+
+
+def _with_sources(converter: RecipeConverter, names: list[str]) -> list[str]:
+    """With the streams that these depend on, which must be stored for them."""
+    found = list(names)
+    for name in found:
+        found += converter.dependents[name].stream.needs if name in converter.dependents else ()
+    return list(dict.fromkeys(found))
 
 
 def _with_kept_models(converter: RecipeConverter, device: str) -> RecipeConverter:
@@ -127,7 +137,8 @@ def _with_kept_models(converter: RecipeConverter, device: str) -> RecipeConverte
 def _refuse_others(converter: RecipeConverter, names: list[str], store: Store) -> None:
     def unpadded(provenance: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(clip := provenance.get("clip"), Mapping):
-            return provenance
+            # The streams that it depends on are compared themselves.
+            return {key: value for key, value in provenance.items() if key != MADE_FROM}
         return {**provenance, "clip": {key: value for key, value in clip.items() if key not in _PADDING}}
 
     for name in names:
@@ -154,7 +165,8 @@ class _SampleConverter(Converter):
 
     def __init__(self, inner: RecipeConverter, names: list[str]) -> None:
         self._inner, self.provenances, self.length_roles = inner, inner.provenances, inner.length_roles
-        self._names = {*names, *(name for name, producer in inner.producers.items() if producer.length_roles)}
+        limiting = (name for name, producer in inner.producers.items() if producer.length_roles)
+        self._names = {*_with_sources(inner, names), *limiting}
 
     def prepare(self, item: Item) -> Item:
         return self._inner.prepare(item)
@@ -167,3 +179,6 @@ class _SampleConverter(Converter):
             clip.set_timeline(self._inner.recipe.fps or Fraction(25), 1)
             clip.retime = False
         self._inner.make(clip)
+
+    def make_dependent(self, clip: WritableClip, name: str, sources: Sequence[StoredRows], inputs: str) -> None:
+        self._inner.make_dependent(clip, name, sources, inputs)

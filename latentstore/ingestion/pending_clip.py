@@ -13,15 +13,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from latentstore.errors import MediaError
+from latentstore.format.plan import plan_rows
 from latentstore.format.records import StreamRecord
 from latentstore.format.shards import Put
 from latentstore.ingestion.clip_job import ClipJob
 from latentstore.ingestion.fetching import Fetcher, LocalFile
 from latentstore.storage.location import redact
+from latentstore.store.reader import Reader
 from latentstore.store.write.clip_write import ClipWrite
 from latentstore.store.write.shared_objects import SharedObjects
 from latentstore.store.write.sink import Encoding, StreamSink
-from latentstore.timeline import Timing
+from latentstore.timeline import MAIN, Timing
 
 T = TypeVar("T")
 _FACTS = ("fps", "num_frames", "valid_frames", "height", "width", "loudness_db")
@@ -64,6 +66,25 @@ class Files(contextlib.ExitStack):
             local = self._fetcher.local(role, self._job.item.inputs[role], self._job.stamps.get(role, ""))
             self._held[role] = self.enter_context(local)
         return self._held[role]
+
+
+class StoredRows:
+    """A stream's values as readers get them, but with bfloat16 as float32, which holds it exactly."""
+
+    def __init__(self, reader: Reader, clip_id: str, stream: StreamRecord) -> None:
+        self._reader, self._clip_id, self.stream = reader, clip_id, stream
+
+    def count(self, part: str) -> int:
+        """Of padded text, the rows that its mask marks."""
+        return (self.stream.tokens or 0) if self.stream.spec.padded else self.stream.arrays[part].rows
+
+    def read(self, part: str, rows: range) -> np.ndarray:
+        stored = range(rows.start, min(rows.stop, self.stream.arrays[part].rows))  # Text's last zeros are not.
+        [values] = self._reader.read([plan_rows(self._clip_id, self.stream, [(part, stored)], len(rows))])
+        return values.astype(np.float32) if values.dtype.name == "bfloat16" else values
+
+    def whole(self) -> np.ndarray:
+        return self.read(MAIN, range(self.count(MAIN)))
 
 
 class PendingClip:
@@ -151,6 +172,10 @@ class WritableClip(PendingClip):
             record, documents = copy(self._objects.location.put, self.write.group)
             self.write.include(documents)
             self.finished.append(record)
+
+    def stored_rows(self, stream: StreamRecord) -> StoredRows:
+        """Of a finished stream in the store that is being written."""
+        return StoredRows(Reader(self._objects.location, self._objects.catalog.version), self.item.id, stream)
 
     def _encoding_of(self, name: str, options: dict[str, Any]) -> Encoding:
         attrs = {**options.get("attrs", {}), **self.attrs.get(name, {})}

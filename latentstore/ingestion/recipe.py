@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import graphlib
 import os
 import posixpath
 import re
@@ -68,6 +69,11 @@ class Recipe(ClipSettings):
     def _streams_agree(self) -> Self:
         for name, stream in self.streams.items():
             stream.check(name, self, self.streams)
+        try:
+            graphlib.TopologicalSorter({name: stream.needs for name, stream in self.streams.items()}).prepare()
+        except graphlib.CycleError as error:
+            circle = " needs ".join(reversed(error.args[1]))
+            raise ValueError(f"a stream cannot be made from itself, and here {circle}; change one of them") from None
         return self
 
 
@@ -126,7 +132,8 @@ def _build(table: Table, overrides: Sequence[Override], shown: str, held: Table 
         streams = table.get("streams")
         if isinstance(streams, dict) and streams:
             table["streams"] = {name: _stream(name, streams) for name in streams}
-            needed = [name for stream in table["streams"].values() for name in stream.needs if name not in streams]
+            needing = (stream for stream in table["streams"].values() if not stream.needs_stored_rows)
+            needed = [name for stream in needing for name in stream.needs if name not in streams]
             table["streams"] |= {name: _stream(name, held) for name in needed if held and name in held}
         elif table.keys() <= Recipe.model_fields.keys():
             raise UsageError('it has no streams; add a table such as [streams.frames] with kind = "frames"')

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 from latentstore.errors import ModelError, UsageError
-from latentstore.ingestion.clip_job import FACE_TRACK, Output
+from latentstore.ingestion.clip_job import FACE_TRACK, ClipJob, Output
 from latentstore.ingestion.clip_settings import ClipSettings, Sizes
 from latentstore.ingestion.converter import Converter
 from latentstore.ingestion.crop_transform import CROP_TRANSFORM, CropTransformStream
@@ -24,16 +24,21 @@ from latentstore.ingestion.kinds.base import (
     TextProducer,
     by_framing,
 )
-from latentstore.ingestion.pending_clip import PendingClip, WritableClip
+from latentstore.ingestion.kinds.dependent import DependentProducer
+from latentstore.ingestion.pending_clip import PendingClip, StoredRows, WritableClip
 from latentstore.ingestion.recipe import Recipe
-from latentstore.ingestion.recipe_errors import about_stream
+from latentstore.ingestion.recipe_errors import about_stream, suggest
 from latentstore.ingestion.sound import DEFAULT_RATE, ClipSound
 from latentstore.ingestion.sources import Input, Item
 
 
 class RecipeConverter(Converter):
-    def __init__(self, recipe: Recipe, device: str = "auto") -> None:
-        self.recipe = recipe
+    """`stored` has the provenance of a store's streams, which those of the recipe may depend on."""
+
+    def __init__(
+        self, recipe: Recipe, device: str = "auto", stored: Mapping[str, Mapping[str, Any]] | None = None
+    ) -> None:
+        self.recipe, self._stored = recipe, _needed_of(stored or {}, recipe)
         producers: dict[tuple[str, Sizes], Producer[Any]] = {}
 
         def producer(name: str, clip: ClipSettings) -> Producer[Any]:
@@ -41,7 +46,8 @@ class RecipeConverter(Converter):
             stream = recipe.streams[name]
             clip = stream.framed(clip)
             if (key := (name, clip.sizes)) not in producers:
-                context = ProducerContext(name, clip, {other: producer(other, clip) for other in stream.needs}, device)
+                needed = {other: producer(other, clip) for other in stream.needs if other in recipe.streams}
+                context = ProducerContext(name, clip, needed, device, self._stored)
                 try:
                     producers[key] = stream.producer(context)
                     producers[key].provenance()
@@ -49,7 +55,12 @@ class RecipeConverter(Converter):
                     raise about_stream(error, name) from None
             return producers[key]
 
-        self.producers = {name: producer(name, recipe) for name in recipe.streams}
+        for name in recipe.streams:
+            producer(name, recipe)
+        # These were made in an order in which each follows what it needs.
+        self.dependents = {p.name: p for p in producers.values() if isinstance(p, DependentProducer)}
+        others = {name: producer(name, recipe) for name in recipe.streams if name not in self.dependents}
+        self.producers = others | self.dependents
         self.provenances = {name: each.provenance() for name, each in self.producers.items()}
         if CROP_TRANSFORM not in self.producers and any(
             isinstance(each, PictureProducer) for each in producers.values()
@@ -62,10 +73,11 @@ class RecipeConverter(Converter):
         self.length_roles = tuple(dict.fromkeys(roles + ["audio"] * recipe.pad_to_audio))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"producers": {}}  # A user's class may not pickle. `on_device` makes them again.
+        """A user's class may not pickle. `on_device` makes the producers again."""
+        return self.__dict__ | {"producers": {}, "dependents": {}}
 
     def on_device(self, device: str) -> RecipeConverter:
-        moved = RecipeConverter(self.recipe, device)
+        moved = RecipeConverter(self.recipe, device, self._stored)
         if changed := [name for name in moved.producers if moved.encoder_of(name) != self.encoder_of(name)]:
             raise ModelError(
                 f"stream {changed[0]!r}: a worker finds other weights than this machine does; give every machine the "
@@ -79,8 +91,22 @@ class RecipeConverter(Converter):
         return dataclasses.replace(item, inputs={**item.inputs, "mask": Input(self.recipe.mask)})
 
     def outputs(self, item: Item) -> Mapping[str, Output | str]:
-        names = self.producers if FACE_TRACK in item.inputs else self.recipe.streams
+        names = (name for name in self.producers if name in self.recipe.streams or FACE_TRACK in item.inputs)
         return {name: self.producers[name].output(item) for name in names}
+
+    def planned(self, job: ClipJob) -> ClipJob:
+        """Only the clip's last write tells of the streams that are needed, and are not the recipe's."""
+        for name in [name for name in self.dependents if self._stored and name in job.outputs]:
+            output = job.outputs[name]
+            if absent := [
+                other for other, by in output.streams if other not in job.outputs and not job.held(other, by)
+            ]:
+                job = job.without(name, f"no stream {absent[0]!r}")
+                continue
+            needs = {**job.recorded("needs"), **{other: each.needs for other, each in job.outputs.items()}}
+            roles = tuple(dict.fromkeys(role for other, _ in output.streams for role in needs.get(other, ())))
+            job = dataclasses.replace(job, outputs={**job.outputs, name: dataclasses.replace(output, needs=roles)})
+        return job
 
     def make(self, clip: WritableClip) -> None:
         wanted = [self.producers[name] for name in clip.names]
@@ -92,6 +118,9 @@ class RecipeConverter(Converter):
                 self._make_sound(clip, sound, [p for p in wanted if isinstance(p, SoundProducer)])
         for text in texts:
             text.write(clip)
+
+    def make_dependent(self, clip: WritableClip, name: str, sources: Sequence[StoredRows], inputs: str) -> None:
+        self.dependents[name].write(clip, sources, inputs)
 
     def unchanged(self, clip: PendingClip, earlier: Mapping[str, Any]) -> list[str]:
         """The video is only opened."""
@@ -108,11 +137,15 @@ class RecipeConverter(Converter):
         return same
 
     def estimate(self, clip: PendingClip) -> tuple[int, int]:
-        with self._footage(clip) as footage:
-            seconds, frames = footage.seconds(), footage.frames
-        fps, size = (frames.fps, frames.size) if frames else (self.recipe.fps or Fraction(25), (0, 0))
-        extent = Extent(seconds, max(round(seconds * fps), self.recipe.min_frames or 1), fps, size)
         wanted = [self.producers[name] for name in clip.names]
+        if clip.facts and not any(isinstance(each, PictureProducer | SoundProducer) for each in wanted):
+            seconds, frames = clip.facts["num_frames"] / clip.facts["fps"], None
+            rate = clip.facts["fps"] if clip.facts["height"] else None
+        else:
+            with self._footage(clip) as footage:
+                seconds, frames, rate = footage.seconds(), footage.frames, None
+        fps, size = (frames.fps, frames.size) if frames else (rate or self.recipe.fps or Fraction(25), (0, 0))
+        extent = Extent(seconds, max(round(seconds * fps), self.recipe.min_frames or 1), fps, size)
         return round(sum(p.estimate_bytes(extent) for p in wanted)), sum(p.estimate_arrays() for p in wanted)
 
     @contextlib.contextmanager
@@ -156,3 +189,15 @@ class RecipeConverter(Converter):
                 producer.write(clip, wave, sound)
         if not any(isinstance(producer, SoundProducer) for producer in self.producers.values()):
             sound.measure_unused()
+
+
+def _needed_of(stored: Mapping[str, Mapping[str, Any]], recipe: Recipe) -> dict[str, Mapping[str, Any]]:
+    """The part of `stored` that the recipe needs and does not define."""
+    outside = {other: name for name, each in recipe.streams.items() for other in each.needs}
+    if other := next((other for other in outside if other not in recipe.streams and other not in stored), None):
+        known = [name for name in {**recipe.streams, **stored} if name != outside[other]]
+        raise UsageError(
+            f"stream {outside[other]!r} is made from {other!r}, which is neither in the recipe nor stored; "
+            f"{suggest(other, known) if known else 'add it to the recipe'}"
+        )
+    return {other: stored[other] for other in outside if other not in recipe.streams}

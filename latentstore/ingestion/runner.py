@@ -27,6 +27,7 @@ from latentstore.ingestion.request import IngestRequest, current_catalog
 from latentstore.ingestion.sources import Source, open_source
 from latentstore.ingestion.summary import Summary
 from latentstore.ingestion.table_source import as_rows
+from latentstore.store.internals import catalog_of, with_catalog
 from latentstore.store.store import Store
 
 
@@ -50,7 +51,9 @@ def run_recipe(
     options = _where_its_classes_are(recipe, options)
     clips = _open(source, options, reading)
     with contextlib.closing(clips):
-        converter = RecipeConverter(recipe, options.device)
+        dependent = any(stream.needs_stored_rows for stream in recipe.streams.values())
+        slots = current_catalog(options.store).schema.streams if dependent else {}
+        converter = RecipeConverter(recipe, options.device, {name: slot.provenance for name, slot in slots.items()})
         return run_converter(clips, converter, options, "ingest", recipe.to_json())
 
 
@@ -60,13 +63,14 @@ def _derive(
     dest = current_catalog(options.store)
     # A folder that was copied by hand has the same UUID.
     places = {
-        os.path.realpath(at.local_path) if at.local_path else at.url for at in (dest.location, source._catalog.location)
+        os.path.realpath(at.local_path) if at.local_path else at.url
+        for at in (dest.location, catalog_of(source).location)
     }
-    in_place = dest.version.store == source._catalog.version.store and len(places) == 1
+    in_place = dest.version.store == catalog_of(source).version.store and len(places) == 1
     clips = StoredClips(source, where, records=not in_place)
     if in_place:
-        source = Store(dest, source._cache)  # New streams must agree with the frames that they go beside.
-    materials = Materials(source._catalog)
+        source = with_catalog(source, dest)  # New streams must agree with the frames that they go beside.
+    materials = Materials(catalog_of(source))
     recipe = recipe_over(source, materials, named, overrides, options)
     if in_place:
         refuse_other_rate(recipe, materials, source.url)

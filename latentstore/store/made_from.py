@@ -5,8 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-MADE_FROM = "made_from"  # the names of those streams
+# In attributes, the names of those streams. In the provenance of a *dependent* stream, which is made from their stored
+# rows whatever the run's source, the name and the encoder of each.
+MADE_FROM = "made_from"
 LOSSY_SOURCE = "lossy_source"  # the lossy codec that their frames had been through, if any
+
+
+def made_from(provenance: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    """The name and encoder of each stream that a dependent one needs. Provenance from `Writer` may have any form."""
+    pairs = provenance.get(MADE_FROM)
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        return ()
+    return tuple((str(name), str(encoder)) for name, encoder in pairs)
 
 
 def with_lossy_note(provenance: Mapping[str, Any], codec: str) -> dict[str, Any]:

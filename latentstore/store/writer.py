@@ -171,7 +171,8 @@ class Writer:
         """`kept` without the streams that the update is known to outdate, after a warning of those that it may."""
         stale = lineage.made_from_old_caption(base, meta, kept)
         retexted = [s for s in kept if lineage.column_of(s.provenance) in meta and lineage.is_of_other_text(s, meta)]
-        kept = [stream for stream in kept if stream not in stale and stream not in retexted]
+        standing = [stream for stream in kept if stream not in stale and stream not in retexted]
+        kept = lineage.without_outdated_dependents(base.streams, standing, written)
         notes = [
             f"changes {what} but keeps {', '.join(names)}; if that was made from it, it is now out of date, so "
             "write it again (in the same `add`, to avoid this warning)"
@@ -187,6 +188,10 @@ class Writer:
             "old text; run ingest again to make it from the new one"
             for stream in retexted
         ]
+        if names := sorted({stream.name for stream in standing if stream not in kept}):
+            notes.append(
+                f"changes what ingest made {', '.join(names)} from, and so drops that; run ingest to remake it"
+            )
         for note in notes:
             if note not in self._warned:
                 message = f"the update of clip {base.id!r} {note}. This Writer will not say so again for other clips"

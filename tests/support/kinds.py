@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from latentstore.encoders import FrameEncoder, TextEncoder
+from latentstore.encoders import FrameEncoder, StreamEncoder, TextEncoder
 
 
 def calls(log):
@@ -85,3 +85,17 @@ class Dark(_Logging, FrameEncoder):
     def encode(self, frames):
         self.record(f"frames {len(frames)}")
         return (frames[..., 0] < 128) * self.scale
+
+
+class Sums(_Logging, StreamEncoder):
+    """The sum of each row of each stream."""
+
+    batch = 3
+
+    def __init__(self, log, scale=1, pool=False):
+        super().__init__(log, scale)
+        self.pool = pool
+
+    def encode(self, *streams):
+        self.record(f"rows {len(streams[0])} {streams[0].dtype}")
+        return np.stack([rows.reshape(len(rows), -1).sum(axis=1, dtype="float64") for rows in streams], 1) * self.scale

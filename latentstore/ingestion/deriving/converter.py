@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from latentstore.errors import CorruptDataError, MediaError
@@ -24,12 +24,13 @@ from latentstore.ingestion.kinds.base import (
     TextProducer,
     by_framing,
 )
-from latentstore.ingestion.pending_clip import PendingClip, WritableClip
+from latentstore.ingestion.pending_clip import PendingClip, StoredRows, WritableClip
 from latentstore.ingestion.recipe import Recipe
 from latentstore.ingestion.recipe_converter import RecipeConverter
 from latentstore.ingestion.sound import ClipSound
 from latentstore.ingestion.sources import Item
 from latentstore.store.copy.objects import Mover
+from latentstore.store.internals import catalog_of, reader_of
 from latentstore.store.store import Store
 
 
@@ -39,10 +40,11 @@ class StoredClipConverter(Converter):
     def __init__(
         self, recipe: Recipe, device: str, source: Store, materials: Materials, in_place: bool, replace: Collection[str]
     ) -> None:
-        self._inner, self._recipe, self._reader = RecipeConverter(recipe, device), recipe, source._reader
-        self._planner = Planner(self._inner, source._catalog.schema, materials, in_place, replace)
+        self._inner = RecipeConverter(recipe, device, source.streams)
+        self._recipe, self._reader = recipe, reader_of(source)
+        self._planner = Planner(self._inner, catalog_of(source).schema, materials, in_place, replace)
         self.provenances, self.uses_models = self._planner.provenances, self._inner.uses_models
-        self.columns = {} if in_place else source._catalog.schema.columns
+        self.columns = {} if in_place else catalog_of(source).schema.columns
 
     def on_device(self, device: str) -> StoredClipConverter:
         moved = copy.copy(self)
@@ -70,6 +72,11 @@ class StoredClipConverter(Converter):
             elif isinstance(producer, TextProducer):
                 producer.write(clip)
         self._copy(clip, [work.copies[name] for name in clip.names if name in work.copies])
+
+    def make_dependent(self, clip: WritableClip, name: str, sources: Sequence[StoredRows], inputs: str) -> None:
+        outside = clip.item.payload.clip.streams  # In place too, though then the two stores are one.
+        sources = [StoredRows(self._reader, clip.item.id, s.stream) if s.stream in outside else s for s in sources]
+        self._inner.make_dependent(clip, name, sources, inputs)
 
     def _facts(self, source: ClipRecord) -> dict[str, Any]:
         from latentstore.ingestion.deriving.footage import placement, timeline

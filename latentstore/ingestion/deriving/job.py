@@ -65,7 +65,15 @@ class StoredClipJob(ClipJob):
         return super().inputs_of(name, digests)
 
     def stale(self, digests: Mapping[str, str]) -> list[str]:
-        return [name for name in self.outputs if self._stored_inputs(name) != self.inputs_of(name, digests)]
+        def fresh(name: str) -> bool:
+            if self.is_dependent(name):
+                return self._follows_its_streams(name, digests)
+            return self._stored_inputs(name) == self.inputs_of(name, digests)
+
+        return self.with_dependents(name for name in self.outputs if not fresh(name))
+
+    def is_dependent(self, name: str) -> bool:
+        return super().is_dependent(name) and name not in self.item.payload.copies
 
     def meta(self) -> dict[str, Any]:
         return dict(self.live.meta) if self.in_place and self.live else super().meta()

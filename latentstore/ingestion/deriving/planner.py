@@ -16,7 +16,8 @@ from latentstore.ingestion.kinds.base import PictureProducer, Producer, SideProd
 from latentstore.ingestion.kinds.encoded import EncodedSound
 from latentstore.ingestion.recipe_converter import RecipeConverter
 from latentstore.ingestion.sources import Item
-from latentstore.store.made_from import LOSSY_SOURCE, MADE_FROM, with_lossy_note
+from latentstore.store.made_from import LOSSY_SOURCE, MADE_FROM, made_from, with_lossy_note
+from latentstore.store.write.lineage import values_digest
 
 _Choices = list[tuple[str, list[Material]]]  # for each material of a stream: its kind, and the streams that would do
 _Streams = tuple[StreamRecord, ...]
@@ -36,6 +37,9 @@ class Planner:
             for name, about in inner.provenances.items()
             if (name in replace or not self._stands_in(name) if name in self._choices else name in held)
         }
+        stored = {name: slot.provenance for name, slot in source.streams.items()}
+        for name, dependent in inner.dependents.items():
+            self.provenances[name] = dependent.provenance_over(stored | self.provenances)
 
     def _choices_for(self, producer: Producer[Any]) -> _Choices:
         materials = self._materials
@@ -98,6 +102,8 @@ class Planner:
         materials: dict[str, _Streams] = {}
         copies: dict[str, StreamRecord] = {}
         for name, encoder in bare.encoders.items():
+            if name in self._inner.dependents:
+                continue
             output, streams = self._output(name, clip, item)
             theirs = clip.stream(name, encoder)
             copy = theirs if theirs and not _is_outdated(theirs, output, streams, clip, digests) else None
@@ -123,7 +129,38 @@ class Planner:
         attrs = {name: self._attrs(name, streams) for name, streams in materials.items()}
         item = dataclasses.replace(item, meta=clip.meta, payload=Derivation(clip, materials, attrs, copies))
         fields: dict[str, Any] = vars(bare) | {"item": item, "outputs": outputs, "lacking": lacking}
-        return StoredClipJob(**fields, in_place=self.in_place, digests=digests, needs=needs)
+        job = StoredClipJob(**fields, in_place=self.in_place, digests=digests, needs=needs)
+        for name in self._inner.dependents:
+            if isinstance(planned := self._with_dependent(job, name), str):
+                return planned
+            job = planned
+        return job
+
+    def _with_dependent(self, job: StoredClipJob, name: str) -> StoredClipJob | str:
+        """It is made from the destination's streams. Those that the recipe does not name are read where they lie."""
+        work: Derivation = job.item.payload
+        clip, pairs = work.clip, made_from(self.provenances[name])
+        theirs = {other: stream for other, encoder in pairs if (stream := clip.stream(other, encoder))}
+        away = {} if self.in_place else {other: s for other, s in theirs.items() if other not in self.provenances}
+        here = {other for other, by in pairs if other not in away and (other in job.outputs or job.held(other, by))}
+
+        copy = None if self.in_place or not here <= work.copies.keys() else clip.stream(name, job.encoders[name])
+        if copy and (len(theirs) < len(pairs) or copy.inputs == values_digest([*theirs.values()])):
+            work, read = dataclasses.replace(work, copies={**work.copies, name: copy}), [copy]
+        elif absent := next((other for other, _ in pairs if other not in away and other not in here), None):
+            return job.without(name, job.lacking.get(absent, f"no stream {absent!r}"))
+        else:
+            read = list(away.values())
+        if not all(stream.spec.static for stream in read) and (fault := self._other_timeline(clip, name)):
+            return fault
+        known = {**clip.sources.get("needs", {}), **job.needs}
+        return dataclasses.replace(
+            job,
+            item=dataclasses.replace(job.item, payload=work),
+            outputs={**job.outputs, name: Output(streams=pairs)},
+            outside={**job.outside, **away},
+            needs={**job.needs, name: [*dict.fromkeys(role for other, _ in pairs for role in known.get(other, ()))]},
+        )
 
     def _digests(self, clip: ClipRecord, item: Item) -> dict[str, str]:
         caption = {} if item.caption is None else {CAPTION: digest(item.caption)}
@@ -154,8 +191,10 @@ class Planner:
             streams.append(stream)
         return Output(extra=[identity(clip, stream) for stream in streams]), tuple(streams)
 
-    def _other_timeline(self, clip: ClipRecord) -> str | None:
+    def _other_timeline(self, clip: ClipRecord, dependent: str | None = None) -> str | None:
         recipe, remedy = self._recipe, "a clip's streams share one timeline, so leave that out or use another store"
+        if dependent:
+            remedy = f"{dependent!r} follows stored rows, so leave that out, or add what it is made from to the recipe"
         if is_audio_only(clip):
             return None
         if recipe.fps not in (None, clip.fps):

@@ -12,6 +12,7 @@ from latentstore.ingestion.recipe import Recipe, load_recipe
 from latentstore.ingestion.recipe_choice import RecipeLike, remembered_recipe, stores_recipe
 from latentstore.ingestion.recipe_tables import Override
 from latentstore.storage.redaction import redact
+from latentstore.store.internals import catalog_of
 from latentstore.store.store import Store
 
 _WITH_SIZE = ("fit", "interpolation")
@@ -32,11 +33,11 @@ def recipe_over(
         recipe = load_recipe(named, overrides, options.source_options, masks)
     elif remembered := remembered_recipe(options.store):
         recipe = stores_recipe(remembered, options.store.url, overrides, masks)
-    elif source._catalog.version.recipe or not overrides:
-        recipe = stores_recipe(source._catalog.version.recipe, source.url, overrides, masks)
+    elif catalog_of(source).version.recipe or not overrides:
+        recipe = stores_recipe(catalog_of(source).version.recipe, source.url, overrides, masks)
     else:
         recipe = load_recipe({}, overrides, None, masks)
-    if recipe.mask and redact(recipe.mask) != (source._catalog.version.recipe or {}).get("mask"):
+    if recipe.mask and redact(recipe.mask) != (catalog_of(source).version.recipe or {}).get("mask"):
         raise UsageError(
             f"the recipe's mask is a file, and with {source.url} as the source only its stored masks are read; remove "
             "that key, or first give its clips the mask with `Writer`, as a stream named 'masks'"

@@ -1,6 +1,6 @@
 """What a stream kind is: the keys of its `[streams.NAME]` table, and a producer that makes the stream of each clip.
 
-A producer is fed pictures, sound or text, and is never told whether those come from files or from anywhere else.
+A producer is fed pictures, sound, text or other streams, and is never told where those come from.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import abc
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -46,8 +46,13 @@ class StreamRecipe(BaseModel):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        """The recipe's other streams that this one is made from."""
+        """The other streams that this one is made from."""
         return ()
+
+    @property
+    def needs_stored_rows(self) -> bool:
+        """Whether its producer is a `DependentProducer`. What it `needs` may then be a store's, not the recipe's."""
+        return False
 
     def check(self, name: str, clip: ClipSettings, streams: Mapping[str, StreamRecipe]) -> None:
         """Raise `ValueError` if this stream does not go with the rest of its recipe."""
@@ -82,12 +87,16 @@ class FlippableStream(StreamRecipe):
 
 @dataclass(frozen=True)
 class ProducerContext:
-    """A stream's place in its recipe. `needed` holds the producer of each stream that it `needs`."""
+    """A stream's place in its recipe.
+
+    Of the streams that it `needs`, `needed` has the producers of the recipe's, and `stored` the provenance of the rest.
+    """
 
     name: str
     clip: ClipSettings
     needed: Mapping[str, Producer[Any]]
     device: str
+    stored: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 class Extent(NamedTuple):

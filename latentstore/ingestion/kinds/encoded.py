@@ -25,6 +25,7 @@ from latentstore.ingestion.kinds.base import (
     StreamRecipe,
     TextProducer,
 )
+from latentstore.ingestion.kinds.dependent import DependentProducer
 from latentstore.ingestion.pending_clip import StopRun, WritableClip
 from latentstore.ingestion.recipe_errors import about_stream
 from latentstore.ingestion.sound import ClipSound
@@ -175,6 +176,15 @@ class EncodedSound(Encoded[R], SoundProducer[R]):
 
     def rows(self, clip: WritableClip, wave: Waveform, sound: ClipSound) -> Iterator[np.ndarray]:
         return self.loaded().encode(wave, clip.facts["num_frames"], clip.facts["fps"])
+
+
+class EncodedRows(Encoded[R], DependentProducer[R]):
+    def __init__(self, stream: R, context: ProducerContext, encoder: Encoder) -> None:
+        super().__init__(stream, context, encoder)
+        self.batch, self.pool = self.encoder.batch, self.encoder.pool
+
+    def encode(self, *rows: np.ndarray) -> np.ndarray:
+        return self.loaded().encode(*rows)
 
 
 class EncodedText(Encoded[R], TextProducer[R]):

@@ -16,7 +16,7 @@ from latentstore.ingestion.kinds.base import TextProducer
 from latentstore.ingestion.kinds.frames import FramesStream
 from latentstore.ingestion.kinds.masks import MasksStream
 from latentstore.ingestion.kinds.waveform import WaveformStream
-from latentstore.ingestion.pending_clip import PendingClip, WritableClip
+from latentstore.ingestion.pending_clip import PendingClip, StoredRows, WritableClip
 from latentstore.ingestion.recipe import Recipe, load_recipe
 from latentstore.ingestion.recipe_converter import RecipeConverter
 from latentstore.ingestion.sources import Item
@@ -80,6 +80,9 @@ class SpeakerVidConverter(Converter):
             raise MediaError(f"{clip.label('video')}: it has no pictures; check the clip's row in --keys")
         if energy.STREAM in clip.names:
             self._write_energy(clip)
+
+    def make_dependent(self, clip: WritableClip, name: str, sources: Sequence[StoredRows], inputs: str) -> None:
+        self._inner.make_dependent(clip, name, sources, inputs)
 
     def unchanged(self, clip: PendingClip, earlier: Mapping[str, Any]) -> list[str]:
         return self._inner.unchanged(clip, earlier)

@@ -67,6 +67,7 @@ class ClipWrite:
         born = 0 if previous is None else generation if afresh or previous.deleted else previous.born
         self._record = ClipRecord(check_id(clip_id), os.urandom(10).hex(), generation, follows, time.time(), born=born)
         self._sinks: list[StreamSink] = []
+        self._finished: dict[StreamSink, StreamRecord] = {}
         self._documents: dict[str, Any] = {}
 
     @property
@@ -83,14 +84,24 @@ class ClipWrite:
         """Take in the metadata, by path in the group, of arrays that were put there whole."""
         self._documents |= documents
 
-    def finish(self, fps: Fraction, num_frames: int, others: Sequence[StreamRecord] = (), **facts: Any) -> ClipRecord:
-        """Complete the write. `others` are static streams and those carried over; `facts` are `ClipRecord` fields."""
-        for sink in self._sinks:
+    def finish_stream(self, name: str, fps: Fraction, num_frames: int) -> StreamRecord | None:
+        """Complete one stream ahead of the others, so that it can be read. None if it was not opened."""
+        records = self._finish([sink for sink in self._sinks if sink.name == name], fps, num_frames)
+        return records[0] if records else None
+
+    def _finish(self, sinks: Sequence[StreamSink], fps: Fraction, num_frames: int) -> list[StreamRecord]:
+        unfinished = [sink for sink in sinks if sink not in self._finished]
+        for sink in unfinished:
             check_rows(sink.name, sink.timing, sink.rows, num_frames, fps)
             for part in (MAIN, *sink.timing.rows(num_frames, fps, False)):
                 sink.ensure(part)
         check_paths((sink.name, sink.rows, sink.encoding.codec) for sink in self._sinks)
-        streams = (*fan_out(StreamSink.finish, self._sinks), *with_whole_packs(others))
+        self._finished |= zip(unfinished, fan_out(StreamSink.finish, unfinished), strict=True)
+        return [self._finished[sink] for sink in sinks]
+
+    def finish(self, fps: Fraction, num_frames: int, others: Sequence[StreamRecord] = (), **facts: Any) -> ClipRecord:
+        """Complete the write. `others` are static streams and those carried over; `facts` are `ClipRecord` fields."""
+        streams = (*self._finish(self._sinks, fps, num_frames), *with_whole_packs(others))
         facts = {"valid_frames": num_frames} | facts
         old = self._previous
         if old and ORIGIN in old.sources and any(not stream.new for stream in others):

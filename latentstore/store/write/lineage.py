@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from latentstore.format.provenance import digest
 from latentstore.format.records import ClipRecord, StreamRecord
+from latentstore.store.made_from import made_from
 from latentstore.store.write.inferred_facts import is_picture, is_sound
 
 CAPTION = "caption"
@@ -37,6 +39,36 @@ def is_of_other_text(stream: StreamRecord, meta: Mapping[str, Any]) -> bool:
     """Whether it was made from a column, and from something else than `meta`, a clip's whole metadata, has there."""
     column = column_of(stream.provenance)
     return bool(column and stream.inputs and stream.inputs != digest([{}, meta.get(column)]))
+
+
+def values_digest(streams: Sequence[StreamRecord]) -> str:
+    """The `inputs` of a stream that depends on these. It changes whenever their values may have."""
+
+    def one(stream: StreamRecord) -> list[str | None]:
+        sizes = hashlib.sha256(b"".join(array.sizes.tobytes() for array in stream.arrays.values())).hexdigest()
+        return [stream.encoder, stream.content or stream.inputs or stream.group, sizes]
+
+    return digest([one(stream) for stream in streams])
+
+
+def without_outdated_dependents(
+    before: Sequence[StreamRecord], kept: Sequence[StreamRecord], written: Collection[str]
+) -> list[StreamRecord]:
+    """Of a clip's streams `before` a write, those `kept`, less those that depend on one that goes or is `written`.
+
+    One that is being replaced in the same write stays for as long as its own sources do.
+    """
+    while True:
+        gone = {(stream.name, stream.encoder) for stream in before if stream not in kept}
+        outdated = [
+            stream
+            for stream in kept
+            for name, encoder in made_from(stream.provenance)
+            if (name, encoder) in gone or (name in written and stream.name not in written)
+        ]
+        if not outdated:
+            return list(kept)
+        kept = [stream for stream in kept if stream not in outdated]
 
 
 def sources_after(base: ClipRecord, meta: Mapping[str, Any]) -> Mapping[str, Any]:
