@@ -65,6 +65,10 @@ class Converter(abc.ABC):
         """Of the streams stored with these values from `Output.alike`, those that `make` would give again."""
         return []
 
+    def foreseen_lacks(self, job: ClipJob) -> Mapping[str, str]:
+        """For a dry run: the outputs that `make` would find lacking, and why, as far as the files' names tell."""
+        return {}
+
     def estimate(self, clip: PendingClip) -> tuple[int, int]:
         """For a dry run: about how many bytes `make` would store, and in how many arrays."""
         needs = {role for name in clip.names for role in clip.outputs[name].needs if role in clip.item.inputs}

@@ -20,7 +20,7 @@ _OBJECTS_PER_ARRAY = 2  # its shard and its zarr.json
 
 def dry_run(request: IngestRequest, observer: Observer) -> Summary:
     catalog, summary = request.begin()
-    samples: list[ClipJob] = []
+    samples: list[tuple[ClipJob, list[str]]] = []
     source_bytes = 0
     for item, job in survey(request.items(), request.converter, lambda: catalog, request.source_options):
         if isinstance(job, str):
@@ -28,11 +28,13 @@ def dry_run(request: IngestRequest, observer: Observer) -> Summary:
             observer.failed(item, job)
             continue
         digests = job.known_digests()
-        stale = job.stale(digests)
-        lost = job.lost([*stale, *(stream.name for stream in job.carried(digests, stale))])
+        stale, foreseen = job.stale(digests), request.converter.foreseen_lacks(job)
+        lacks = job.known_lacks(stale) | {name: foreseen[name] for name in stale if name in foreseen}
+        carried, stale = job.carried(digests, stale), [name for name in stale if name not in lacks]
+        lost = job.lost([*stale, *(stream.name for stream in carried)])
         removal = f"remove {', '.join(lost)}" if lost else ""
         summary.removed.update(lost)
-        summary.lacking.update([*job.lacking.items(), *job.known_lacks(stale).items()])
+        summary.lacking.update([*job.lacking.items(), *lacks.items()])
         if job.is_done():
             summary.skipped += 1
         elif stale:
@@ -43,7 +45,7 @@ def dry_run(request: IngestRequest, observer: Observer) -> Summary:
             summary.requests += len(remote)
             source_bytes += _weight(job, stale)
             if len(samples) < _LOCAL_SAMPLES:
-                samples.append(job)
+                samples.append((job, stale))
             touched = [role for role in job.stamps if role in job.recorded("inputs") and role not in digests]
             condition = f", if the content of its {' or '.join(touched)} has changed" if touched else ""
             if alike := job.made_alike(digests):
@@ -69,9 +71,8 @@ def _weight(job: ClipJob, stale: list[str]) -> int:
     return 1 + sum(size_in(job.stamps[role]) for role in job.files_for(stale))
 
 
-def _measure(request: IngestRequest, jobs: list[ClipJob]) -> tuple[int, float, int]:
-    """Of a sample of the jobs: their stored bytes, their arrays per clip, and their weight."""
-    pairs = [(job, job.stale(job.known_digests())) for job in jobs]
+def _measure(request: IngestRequest, pairs: list[tuple[ClipJob, list[str]]]) -> tuple[int, float, int]:
+    """Of some jobs, each with what it makes: their stored bytes, their arrays per clip, and their weight."""
     remote = sorted((pair for pair in pairs if _remote_sizes(*pair)), key=lambda pair: _weight(*pair))
     results = []
     with contextlib.closing(Fetcher(request.source_options)) as fetcher:

@@ -56,6 +56,11 @@ def stamp_of(role: str, file: Input, storage_options: Mapping[str, Any]) -> str:
     return f"{stamp}:{_hashed(place)[:16]}"
 
 
+def is_only_pictures(file: Input, stamp: str) -> bool:
+    """Whether it is an image, going by its name, or a sequence of them."""
+    return _SEQUENCE in stamp or paths.extension(paths.name_of(file.url)) in paths.IMAGE
+
+
 def _look_up(role: str, file: Input, options: Mapping[str, Any]) -> str | None:
     if found := find_file(file.url, options):
         return found[1].stamp

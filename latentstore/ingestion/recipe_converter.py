@@ -13,6 +13,7 @@ from latentstore.ingestion.clip_job import FACE_TRACK, ClipJob, Output
 from latentstore.ingestion.clip_settings import ClipSettings, Sizes
 from latentstore.ingestion.converter import Converter
 from latentstore.ingestion.crop_transform import CROP_TRANSFORM, CropTransformStream
+from latentstore.ingestion.fetching import is_only_pictures
 from latentstore.ingestion.footage import Footage
 from latentstore.ingestion.kinds.base import (
     Extent,
@@ -30,6 +31,8 @@ from latentstore.ingestion.recipe import Recipe
 from latentstore.ingestion.recipe_errors import about_stream, suggest
 from latentstore.ingestion.sound import DEFAULT_RATE, ClipSound
 from latentstore.ingestion.sources import Input, Item
+
+_SILENT = "no audio track"
 
 
 class RecipeConverter(Converter):
@@ -136,6 +139,13 @@ class RecipeConverter(Converter):
                 ]
         return same
 
+    def foreseen_lacks(self, job: ClipJob) -> Mapping[str, str]:
+        video = job.item.inputs.get("video")
+        if "audio" in job.item.inputs or not video or not is_only_pictures(video, job.stamps.get("video", "")):
+            return {}
+        sounds = (name for name in job.outputs if isinstance(self.producers[name], SoundProducer))
+        return dict.fromkeys(job.with_dependents(sounds), _SILENT)
+
     def estimate(self, clip: PendingClip) -> tuple[int, int]:
         wanted = [self.producers[name] for name in clip.names]
         if clip.facts and not any(isinstance(each, PictureProducer | SoundProducer) for each in wanted):
@@ -184,7 +194,7 @@ class RecipeConverter(Converter):
             if producer is wanted[0]:
                 clip.facts["loudness_db"] = None if wave is None else wave.loudness_db()
             if wave is None:
-                clip.lacks[producer.name] = "no audio track"
+                clip.lacks[producer.name] = _SILENT
             else:
                 producer.write(clip, wave, sound)
         if not any(isinstance(producer, SoundProducer) for producer in self.producers.values()):

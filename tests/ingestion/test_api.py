@@ -84,6 +84,19 @@ def test_a_dry_run_returns_its_plan_and_writes_nothing(clips):
     assert summary.planned == {"a": "frames", "b": "frames"} and not Path("store").exists()
 
 
+def test_a_dry_run_promises_no_sound_of_pictures(clips):
+    Path("take").mkdir()
+    for name in ("still.png", "take/1.png", "take/2.png"):
+        cv2.imwrite(name, np.zeros((16, 16, 3), np.uint8))
+    rows = [{"video": "still.png"}, {"video": "take"}, {"video": "clips/a.mp4"}]
+    rows.append({"id": "voiced", "video": "still.png", "audio": "clips/a.mp4"})
+    recipe = {"fps": 25, "streams": {"frames": {"kind": "frames"}, "audio": {"kind": "waveform"}}}
+    recipe["streams"]["level"] = kind("Sums", "log", made_from="audio", pool=True)
+    planned, done = (ls.ingest(rows, "store", recipe, dry_run=dry_run, workers=0) for dry_run in (True, False))
+    assert planned.streams == done.streams == {"frames": 4, "audio": 2, "level": 2}
+    assert planned.lacking == done.lacking and planned.planned["still"] == "frames"
+
+
 def test_shards_on_two_threads_fill_one_bucket(clips, s3):
     url = s3.url
     with ThreadPoolExecutor(2) as threads:
