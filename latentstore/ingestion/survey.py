@@ -65,8 +65,12 @@ def survey(
                 previous = catalog().record(item.id)
                 annotations = held.of(previous) if previous and (held := catalog().annotations) else {}
                 # A text stream is made from what readers see.
-                if isinstance(annotations.get(CAPTION), str) and any(CAPTION in o.needs for o in outputs.values()):
-                    item = dataclasses.replace(item, caption=annotations[CAPTION])
+                if previous and isinstance(annotations.get(CAPTION), str):
+                    captioned = dataclasses.replace(item, caption=annotations[CAPTION])
+                    made, unmade = wanted(captioned)
+                    needs = [*previous.sources.get("needs", {}).values(), *(output.needs for output in made.values())]
+                    if any(CAPTION in roles for roles in needs):
+                        item, outputs, lacking = captioned, made, unmade
                 job = ClipJob(
                     item, previous, outputs, lacking, encoders, stamps, converter.length_roles, annotations=annotations
                 )
