@@ -86,11 +86,11 @@ class Writer:
         """
         check_id(clip_id)
         try:
-            record = self._write(clip_id, streams, fps, json_mapping(meta, "meta"), mode, num_frames)
+            record, previous = self._write(clip_id, streams, fps, json_mapping(meta, "meta"), mode, num_frames)
         except (UsageError, ConflictError) as error:
             raise type(error)(f"clip {clip_id!r}: {error}") from None
         with self._lock:
-            self._enter(record)
+            self._enter(record, previous)
             if self._queue.is_due:
                 self.commit()
 
@@ -123,7 +123,8 @@ class Writer:
         meta: dict[str, Any],
         mode: str,
         num_frames: int | None,
-    ) -> ClipRecord:
+    ) -> tuple[ClipRecord, ClipRecord | None]:
+        """The new write, and the one that it follows."""
         previous, base = self._starting_point(clip_id, mode)
         if not isinstance(given, Mapping) or not (given or base):
             raise UsageError("streams must be a dict with at least one name and array")
@@ -152,8 +153,8 @@ class Writer:
         given_rows = {name: (stream.timing, arrays[name][MAIN]) for name, stream in streams.items()}
         facts = inferred_facts(given_rows, rate, base) | {"meta": merged}
         if base:
-            return draft.revise([*statics, *kept], **facts, sources=lineage.sources_after(base, meta))
-        return draft.finish(rate, frames, [*statics, *kept], **facts)
+            return draft.revise([*statics, *kept], **facts, sources=lineage.sources_after(base, meta)), previous
+        return draft.finish(rate, frames, [*statics, *kept], **facts), previous
 
     def _refuse_hidden(self, base: ClipRecord, meta: Mapping[str, Any]) -> None:
         """An annotation lies over a clip's own value, so no reader would see a new one."""
@@ -199,7 +200,7 @@ class Writer:
                 self._warned.add(note)
         return kept
 
-    def _enter(self, record: ClipRecord) -> None:
+    def _enter(self, record: ClipRecord, previous: ClipRecord | None) -> None:
         """Queue a clip that is written, which reserves its encoders and column types."""
         # A commit takes only each clip's last write, so it might not see the text that made this column text.
         columns, committed = self._queue.schema.columns, self._queue.catalog.schema.columns
@@ -207,7 +208,7 @@ class Writer:
         try:
             if any(column_type(record.meta.get(key)) not in (None, "text") for key in texts):
                 self._commit_before(record)
-            self._queue.add(record)
+            self._queue.add(record, previous)
         except ConflictError as error:
             raise ConflictError(f"clip {record.id!r} was not added: {error}") from None
 

@@ -4,6 +4,7 @@ import shutil
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import latentstore as ls
@@ -14,6 +15,7 @@ from latentstore.storage.location import Location
 from latentstore.store.upkeep import pack as packing
 from latentstore.store.upkeep.repair import repair
 from latentstore.store.upkeep.verify import verify
+from latentstore.store.write.commit_queue import CommitQueue
 from tests.store.upkeep.scenes import collect_all, contents, every_kind, files, head, rm, write_every_kind
 from tests.store.upkeep.test_crashes import check_sound, crashes
 from tests.support.cli import run
@@ -264,6 +266,71 @@ def test_what_happens_to_a_clip_while_it_is_packed_counts(tmp_path, monkeypatch,
     collect_all(url)
     check_sound(url, *seen)
     assert len(pack_files(url)) == (rival in ("pack", "gc"))
+
+
+def add_twice(writer, first):
+    writer.add("a", {"audio_emb": streams(7)["audio_emb"]} if first == "update" else streams(7), fps=25, mode=first)
+    writer.add("a", {"pose": np.arange(21)}, meta={"n": 1}, mode="update")
+    writer.add("b", {"pose": np.arange(21)}, mode="update")
+    writer.add("c", streams(8), fps=25)
+
+
+@pytest.mark.parametrize("first", ["update", "replace"])
+@pytest.mark.parametrize("drop", [False, True])
+def test_a_pack_does_not_stand_in_an_open_writers_way(plain, tmp_path, first, drop):
+    if drop:
+        ls.pack(plain, STREAMS)
+    ls.annotate(plain, pa.table({"id": ["a"], "score": [1]}))
+    with ls.Writer(alone := shutil.copytree(plain, tmp_path / "alone")) as writer:
+        add_twice(writer, first)
+    with ls.Writer(plain) as writer:
+        assert ls.pack(plain, STREAMS, drop=drop).changed == 2
+        add_twice(writer, first)
+    assert ("score" in ls.open(plain)["a"].meta) == (first == "update")
+    for step in (collect_all, lambda url: repair(Location(url), force=True), collect_all):
+        step(plain)
+        check_sound(plain, contents(alone))
+        assert len(pack_files(plain)) == (not drop)  # That of "a" has lost a stream.
+    assert (traffic(ls.open(plain), clip_id="b")[0] == 1) == (not drop)
+
+
+def test_a_real_change_beside_a_pack_is_still_a_conflict(plain):
+    writer = ls.Writer(plain)
+    for clip_id in "ab":
+        writer.add(clip_id, {}, meta={"n": 1}, mode="update")
+    write(plain, "a", seed=5)
+    ls.pack(plain, STREAMS)
+    with pytest.raises(ls.ConflictError, match=r"1 clip.* 'a': another writer"):
+        writer.close()
+    assert [ls.open(plain)[clip_id].meta for clip_id in "ab"] == [{}, {"n": 1}]
+
+
+def test_a_crash_at_any_write_behind_a_pack_loses_nothing(tmp_path):
+    def update(folder):
+        with ls.Writer(folder) as writer:
+            writer.add("a", {"pose": np.arange(21)}, mode="update")
+            ls.pack(folder, STREAMS)
+
+    start = write(tmp_path / "start", "a")
+    update(done := shutil.copytree(start, tmp_path / "done"))
+    for folder in crashes(start, update):
+        check_sound(folder, contents(start), contents(done))
+
+
+def test_an_ingest_goes_on_behind_a_pack(tmp_path, monkeypatch):
+    url, commit = tmp_path / "store", CommitQueue.commit
+    with ls.Writer(url) as writer:
+        writer.add("a", {"frames": np.zeros((21, 16, 16, 3), np.uint8), **streams(0)}, fps=25)
+
+    def overtaken(queue):
+        monkeypatch.undo()
+        assert ls.pack(url, STREAMS).changed == 1
+        return commit(queue)
+
+    monkeypatch.setattr(CommitQueue, "commit", overtaken)
+    done = ls.ingest(url, url, {"streams": {"dct": {"kind": "vae", "model": "dct"}}}, workers=0, progress=False)
+    assert (done.stored, done.failures, traffic(ls.open(url))[0]) == (1, {}, 1)
+    assert "dct" in ls.open(url)["a"].streams
 
 
 def test_the_release_reads_and_keeps_a_packed_store(packed):
