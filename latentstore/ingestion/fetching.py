@@ -11,6 +11,7 @@ import re
 import shutil
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -136,7 +137,10 @@ class Fetcher:
 
     def __init__(self, storage_options: Mapping[str, Any]) -> None:
         self._options = storage_options
-        self._folder = Path(tempfile.mkdtemp(prefix="latentstore-sources-"))
+        # Made when a file must be copied, so that a killed run on local files leaves nothing.
+        self._folder = Path(tempfile.gettempdir(), f"latentstore-sources-{os.urandom(8).hex()}")
+        # Also after `close`, when a thread that was left behind may have copied another.
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._files: dict[tuple[str, str], LocalFile] = {}  # the most recently wanted last
         self._lock = threading.Lock()
 
@@ -166,6 +170,10 @@ class Fetcher:
                 for key in [key for key, other in self._files.items() if not other.users][:-_KEPT_FILES]:
                     self._files.pop(key).discard()
 
+    def _with_folder(self, copy: Path) -> Path:
+        self._folder.mkdir(0o700, exist_ok=True)
+        return copy
+
     def _bring_file(self, role: str, url: str, stamp: str, copy: Path) -> Path:
         if packed := paths.in_archive(url):
             self._unpack(role, packed, stamp, copy)
@@ -174,7 +182,7 @@ class Fetcher:
             url = found[0]
         location, key = locate(url, self._options)
         if location.local_path is None:
-            location.download(key, copy)
+            location.download(key, self._with_folder(copy))
             return copy
         if (path := location.local_path / key).exists() and not path.is_file():
             raise MediaError(f"{path} is a folder, pipe or device; name an ordinary file")
@@ -188,7 +196,7 @@ class Fetcher:
         def bring(info: ObjectInfo) -> None:
             self._bring_file(role, paths.join(folder, info.key), info.stamp, copy / info.key)
 
-        copy.mkdir()
+        self._with_folder(copy).mkdir()
         if paths.is_url(folder):
             fan_out(bring, frames, _FRAME_FETCHES)
         else:
@@ -206,7 +214,7 @@ class Fetcher:
                 shutil.copyfileobj(stream, file)
             return target
 
-        with copy.open("wb") as file:
+        with self._with_folder(copy).open("wb") as file:
             if member.method == IN_PACKED_TAR:  # It can only be read from its start.
                 with self._held(role, Input(packed.archive), archive, plain_tar) as tar:
                     copy_member(*locate(tar.path), member._replace(method=IN_TAR), name, file)

@@ -1,3 +1,4 @@
+import gc
 import gzip
 import importlib.util
 import io
@@ -5,6 +6,7 @@ import json
 import os
 import struct
 import tarfile
+import tempfile
 import zipfile
 
 import numpy as np
@@ -13,7 +15,7 @@ import pytest
 import latentstore as ls
 from latentstore.errors import MediaError, UsageError
 from latentstore.ingestion.fetching import Fetcher, stamp_of
-from latentstore.ingestion.sources import files
+from latentstore.ingestion.sources import Input, files
 from latentstore.ingestion.sources.archives import members
 from latentstore.storage.location import Location
 from tests.ingestion.test_ray import _ray_stays_on_loopback  # noqa: F401
@@ -219,6 +221,19 @@ def test_a_compressed_tar_is_unpacked_once_for_all_its_members(write, listed):
     assert Location(path).counters.bytes - before < 2.1 * os.path.getsize(path)
 
 
+def test_only_copies_need_a_temporary_folder_and_it_never_outlives_its_fetcher(write, listed, tmp_path, monkeypatch):
+    plain, packed = Input(str(write("a.mp4", b"v"))), listed(write("a.tar", tar({"a.mp4": b"v"})))["a"].inputs["video"]
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    fetcher = Fetcher({})
+    for file, folders in ((plain, 0), (packed, 1)):
+        fetcher.close()  # A thread that was left behind may go on.
+        with fetcher.local("video", file, ""):
+            assert len(list(tmp_path.glob("latentstore-sources-*"))) == folders
+    del fetcher
+    gc.collect()
+    assert not list(tmp_path.glob("latentstore-sources-*"))
+
+
 @pytest.mark.parametrize("flags", [(), ("--ray", "local")], ids=["processes", "ray"])
 def test_each_shard_on_s3_is_read_about_once_and_not_at_all_when_unchanged(request, tmp_path, s3, flags):
     if flags:
@@ -239,6 +254,7 @@ def test_each_shard_on_s3_is_read_about_once_and_not_at_all_when_unchanged(reque
         bucket.put(f"{shard:05}.tar", data := tar(contents))
         size += len(data)
     recipe = write_recipe(tmp_path / "r.toml", {"frames": {"kind": "frames"}})
+    (scratch := tmp_path / "scratch").mkdir()
 
     with Proxy(s3) as proxy:
 
@@ -247,7 +263,9 @@ def test_each_shard_on_s3_is_read_about_once_and_not_at_all_when_unchanged(reque
             options = [part for pair in proxy.options.items() for part in ("--source-option", "=".join(pair))]
             source, failures = f"{s3.url}/{{00000..00001}}.tar", tmp_path / "failed.jsonl"
             arguments = ["--recipe", recipe, "--json", "--failures", failures, "--workers", 2, *options, *flags]
-            process = start_ingest(source, tmp_path / "store", *arguments)
+            # Ray's sockets need a shorter path.
+            folders = {"TMPDIR": str(scratch), "RAY_TMPDIR": tempfile.gettempdir()}
+            process = start_ingest(source, tmp_path / "store", *arguments, env=os.environ | folders)
             out, err = process.communicate()
             assert process.returncode == 0, err
             return counts(Result(0, out, err)), sum(request.bytes for request in proxy.requests if not request.is_list)
@@ -255,6 +273,7 @@ def test_each_shard_on_s3_is_read_about_once_and_not_at_all_when_unchanged(reque
         done, read = ingest()
         assert done == {"stored": 6} and 0.9 * size < read < 1.1 * size
         assert ingest() == ({"skipped": 6}, 0)
+    assert not list(scratch.glob("latentstore-*"))
     store = ls.open(tmp_path / "store")
     found = {id: (store[id].meta["caption"], frame_numbers(store[id].read()["frames"])) for id in store}
     assert found == {str(number): (str(number), [number] * 3) for number in range(6)}
