@@ -145,12 +145,20 @@ def _refuse_others(converter: RecipeConverter, names: list[str], store: Store) -
         # Frames or sound that `Writer` stored say nothing of how they were read.
         is_own = converter.recipe.streams[name].kind in USUAL_NAMES and "clip" not in store.streams.get(name, {})
         if name in store.streams and not is_own:
-            theirs, ours = unpadded(store.streams[name]), unpadded(converter.provenances[name])
+            theirs, ours = dict(unpadded(store.streams[name])), unpadded(converter.provenances[name])
+            was_resampled = theirs.pop("resampled_from", None)
             if encoder_id(theirs) != encoder_id(ours):
                 raise ModelError(
                     f"stream {name!r} of {store.url} was made with other weights or settings "
                     f"({'; '.join(differences(theirs, ours))}); use the store's, as with "
                     f"set={{'streams.{name}.model': FOLDER}}, or leave the stream out with streams="
+                )
+            if was_resampled:
+                warnings.warn(
+                    f"stream {name!r} of {store.url} was derived from frames or sound that had been resampled already; "
+                    "this sample is resampled only once, so its values differ a little from what the store would hold",
+                    LatentStoreWarning,
+                    stacklevel=3,
                 )
 
 

@@ -145,3 +145,14 @@ def test_models_stay_and_nothing_else_does(tmp_path, monkeypatch):
 def test_bad_input_is_named(given, options, error, words):
     with pytest.raises(error, match=words):
         encode(given, RECIPE, **options)
+
+
+def test_a_stream_that_was_derived_at_another_size_is_encoded_with_a_warning(tmp_path, sample):
+    stored(sample, url := tmp_path / "store", RECIPE)
+    half = {"streams": {"half": {"kind": "vae", "model": "dct", "size": [16, 16]}}}
+    assert ls.ingest(url, url, half, workers=0, progress=False).stored
+    with pytest.warns(ls.LatentStoreWarning, match="'half'.*resampled only once"):
+        found = encode(sample, url, streams="half")
+    assert bits(found) == bits(encode(sample, RECIPE | half))
+    with pytest.raises(ls.ModelError, match="'half'.*size"):
+        encode(sample, url, streams="half", set={"streams.half.size": [32, 32]})
