@@ -178,7 +178,8 @@ class ClipJob:
     def changed(self, digests: Mapping[str, str]) -> set[str]:
         """The inputs that are known to differ from the last write's."""
         seen = self.recorded("inputs")
-        return {role for role in digests if role in seen and seen[role][1] != digests[role]}
+        gone = {CAPTION} if self.item.caption is None and CAPTION in seen.keys() - digests.keys() else set()
+        return gone | {role for role in digests if role in seen and seen[role][1] != digests[role]}
 
     def length_in_doubt(self, digests: Mapping[str, str]) -> bool:
         was = self.recorded("length")

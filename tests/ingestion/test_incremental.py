@@ -5,6 +5,7 @@ import os
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import s3fs
 
@@ -342,3 +343,16 @@ def test_sources_on_s3_are_downloaded_once(project, s3):
         assert counts(ingest(*args)) == {"skipped": 3}
         assert not [r for r in proxy.requests if r.path.endswith(".mp4") or r.method not in ("GET", "HEAD")]
     assert contents(f"{s3.url}/store", s3.options) == contents(project.url)
+
+
+def test_text_goes_with_its_caption_in_a_run_that_makes_no_text(project):
+    text = project.streams.pop("text")
+    (project.source / "a.txt").unlink()
+    assert project.ingest().json["removed"] == {"text": 1}
+    assert [clip_id for clip_id in "abc" if "text" in project.store[clip_id].streams] == ["b", "c"]
+
+    ls.annotate(project.url, pa.table({"id": ["a"], "caption": ["noted"]}))
+    project.streams["text"] = text
+    project.ingest()
+    del project.streams["text"]
+    assert project.calls == ["text noted"] and counts(project.ingest()) == {"skipped": 3}
