@@ -25,7 +25,7 @@ from latentstore.storage.scatter import total_size
 from latentstore.storage.urls import Address, parse_url
 from latentstore.storage.web import WebBackend
 
-__all__ = ["Location", "ObjectInfo", "locate", "parse_storage_options", "redact"]
+__all__ = ["Location", "ObjectInfo", "RangeFile", "locate", "parse_storage_options", "redact"]
 
 _BAD_KEY = re.compile(r"(?:\A|/)\.{0,2}(?:/|\Z)|\x00")
 _KEYS_PER_DELETE = 1000
@@ -212,7 +212,7 @@ class Location:
         info = self.stat(key)
         if info is None:
             raise NotFoundError(f"{self.url_of(key)} does not exist")
-        return io.BufferedReader(_RangeFile(self, key, info.size), _READ_AHEAD_BYTES)
+        return io.BufferedReader(RangeFile(self, key, info.size), _READ_AHEAD_BYTES)
 
     def _backend(self) -> Backend:
         if self._opened is None or self._opened[0] != os.getpid():
@@ -264,7 +264,9 @@ def locate(url: str | os.PathLike[str], storage_options: Mapping[str, Any] | Non
     return location, name
 
 
-class _RangeFile(io.RawIOBase):
+class RangeFile(io.RawIOBase):
+    """The first `size` bytes of an object, a request for each read."""
+
     def __init__(self, location: Location, key: str, size: int) -> None:
         self._location, self._key, self._size = location, key, size
         self._position = 0
@@ -278,7 +280,7 @@ class _RangeFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         position = offset + (0, self._position, self._size)[whence]
         if position < 0:
-            raise OSError(f"cannot seek to byte {position}")
+            raise OSError("it ends too soon")
         self._position = position
         return position
 

@@ -20,6 +20,7 @@ from torch.utils.data import Dataset, get_worker_info
 from latentstore.errors import LatentStoreWarning, UsageError
 from latentstore.store.clip import Clip
 from latentstore.store.context import ContextLike
+from latentstore.store.internals import catalog_of, clip_at, find_record, table_of
 from latentstore.store.recycler import common_recycler
 from latentstore.store.store import Store
 from latentstore.timeline import whole_number
@@ -254,7 +255,7 @@ class WindowDataset(Dataset):
             options.check_streams(stores, [name for name in self._rule.required if name not in self._rule.chosen])
             options.check_streams(stores, [name for each in self._rule.choices for name in each.streams], in_all=False)
         sampler = self._build(stores)
-        columns = {(at, name): each._table.column(name) for at, each in enumerate(stores) for name in self._meta}
+        columns = {(at, name): table_of(each).column(name) for at, each in enumerate(stores) for name in self._meta}
         self.stores, self._columns = list(stores), columns
         self._built: Sampler | None = sampler
         self._kinds: dict[tuple[int, int], tuple[ClipForm, WindowStarts, Sequence[int]]] = {}
@@ -295,19 +296,21 @@ class WindowDataset(Dataset):
         selections, names = self._sampler.selections, self._rule.names
         positions = [int(selections[pick.source].positions[pick.row]) for pick in picks]
         for source in {pick.source for pick in picks}:
-            catalog = self.stores[source]._catalog
+            catalog = catalog_of(self.stores[source])
             rows = [catalog.row_at(at) for at, pick in zip(positions, picks, strict=True) if pick.source == source]
             catalog.preload(rows, [slot for name, slot in catalog.schema.streams.items() if name in names])
         return [self._window(pick, position) for pick, position in zip(picks, positions, strict=True)]
 
     def _window(self, pick: Pick, position: int) -> Window:
         store = self.stores[pick.source]
-        clip = store._clip_at(position)
-        records = {name: clip._find(name) for name in self._rule.names}
+        clip = clip_at(store, position)
+        records = {name: find_record(clip, name) for name in self._rule.names}
         key = pick.source, int(self._sampler.selections[pick.source].kinds[pick.row])
         if (known := self._kinds.get(key)) is None:
             specs = {name: record.spec for name, record in records.items() if record}
-            kind = ClipForm(specs, clip.num_frames, store._catalog.column("valid_frames")[position].as_py(), clip.fps)
+            kind = ClipForm(
+                specs, clip.num_frames, catalog_of(store).column("valid_frames")[position].as_py(), clip.fps
+            )
             placement = self._place(store, kind, key[1] % max(1, len(self._lengths)))
             if len(self._kinds) >= _KINDS_KEPT:
                 self._kinds.clear()
@@ -344,7 +347,7 @@ class WindowDataset(Dataset):
     def _cell(self, window: Window, name: str) -> Any:
         """Never None, and of one type for the whole column, so that torch's own collation takes it."""
         if (window.source, name) not in self._columns:
-            self._columns[window.source, name] = self.stores[window.source]._table.column(name)
+            self._columns[window.source, name] = table_of(self.stores[window.source]).column(name)
         column = self._columns[window.source, name]
         value = column[window.position].as_py()
         if not column.null_count:

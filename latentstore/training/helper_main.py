@@ -27,7 +27,7 @@ _NICENESS = 5  # Against a busy process it still gets a quarter of a core.
 _OBJECTS_PER_COLLECTION = 50_000  # More than the reads in flight hold, which would be visited in vain.
 
 
-class _Client:
+class _LoaderLink:
     """One loader's connection. `HelperQueue` is the other end."""
 
     def __init__(self, connection: Connection, file: SharedFile) -> None:
@@ -107,7 +107,7 @@ class _Forward(logging.Handler):
             client.send("log", (record.name, record.levelno, self.format(record)))
 
 
-_clients: list[_Client] = []
+_clients: list[_LoaderLink] = []
 
 
 def main(control: socket.socket, parent: int) -> None:
@@ -126,7 +126,7 @@ def main(control: socket.socket, parent: int) -> None:
             message, descriptors, _, _ = socket.recv_fds(control, 1, 2)
             if not message:
                 return
-            _Client(Connection(descriptors[0]), SharedFile(descriptors[1]))
+            _LoaderLink(Connection(descriptors[0]), SharedFile(descriptors[1]))
 
 
 if __name__ == "__main__":

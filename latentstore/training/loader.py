@@ -18,6 +18,7 @@ import torch
 from latentstore.errors import LatentStoreWarning, UsageError
 from latentstore.format.provenance import digest
 from latentstore.storage.sizes import parse_size
+from latentstore.store.internals import reader_of
 from latentstore.timeline import whole_number
 from latentstore.training import ranks
 from latentstore.training.arena import Arena
@@ -296,7 +297,7 @@ def _parse_batch_size(given: int | Mapping[int, int]) -> int | dict[int, int]:
 
 def _workspace(dataset: WindowDataset) -> Workspace:
     """Its memory goes back to the system when it is dropped, except for the tensors that the user still holds."""
-    arena, readers, owner = Arena(), [store._reader for store in dataset.stores], os.getpid()
+    arena, readers, owner = Arena(), [reader_of(store) for store in dataset.stores], os.getpid()
     reads: ReadQueue = HelperQueue(arena.file, readers) if all(map(can_use_helper, readers)) else LocalQueue()
 
     def end() -> None:

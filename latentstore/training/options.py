@@ -16,13 +16,13 @@ import torch.distributed as dist
 
 from latentstore.errors import LatentStoreWarning, UsageError
 from latentstore.store.context import ContextLike, parse_context
+from latentstore.store.internals import slot_of
 from latentstore.store.names import choices, stream_list
-from latentstore.store.store import Store, open
+from latentstore.store.store import Store, StoreLike, open
 from latentstore.timeline import whole_number
 from latentstore.training.choices import ChooseLike, parse_choices
 from latentstore.training.rule import WindowRule
 
-StoreLike = Store | str | os.PathLike[str]
 Stores = StoreLike | Sequence[StoreLike] | Sequence[tuple[StoreLike, float]] | Mapping[Any, float]
 Names = str | Iterable[str] | None
 Lengths = int | Sequence[int] | str | None
@@ -163,7 +163,7 @@ def check_streams(stores: Sequence[Store], names: Iterable[str], in_all: bool = 
     """Each name is a stream of all the stores, or else of at least one."""
     for name in names:
         having = stores if in_all else [store for store in stores if name in store.streams] or stores
-        if len({store._slot(name).encoder for store in having}) > 1:
+        if len({slot_of(store, name).encoder for store in having}) > 1:
             message = f"the stores' streams {name!r} come from different encoders; compare their `store.streams`"
             warnings.warn(message, LatentStoreWarning, stacklevel=3)
 

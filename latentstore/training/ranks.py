@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from latentstore.errors import NotFoundError, UsageError
+from latentstore.store.internals import at_version, catalog_of
 from latentstore.store.store import Store
 from latentstore.timeline import whole_number
 from latentstore.training.dataset import WindowDataset
@@ -38,7 +39,7 @@ def spans_group(world_size: int) -> bool:
 
 def versions(dataset: WindowDataset) -> list[dict[str, Any]]:
     """A copy of a store has its id, so only the commit tells its versions from the original's."""
-    pairs = [(store.url, store._catalog.version) for store in dataset.stores]
+    pairs = [(store.url, catalog_of(store).version) for store in dataset.stores]
     return [{"url": url, "id": each.store, "version": each.number, "commit": each.commit} for url, each in pairs]
 
 
@@ -56,8 +57,8 @@ def adopt(dataset: WindowDataset, wanted: Sequence[Mapping[str, Any]], whose: st
 def _reopened(store: Store, named: Mapping[str, Any], whose: str) -> Store:
     number, commit = named["version"], named.get("commit")  # The states of 0.1.0 name none.
     with contextlib.suppress(NotFoundError):
-        store = store if number == store.version else store._at_version(number)
-    if store.version != number or commit not in (None, store._catalog.version.commit):
+        store = store if number == store.version else at_version(store, number)
+    if store.version != number or commit not in (None, catalog_of(store).version.commit):
         raise UsageError(
             f"{whose} is for version {number} of {named['url']}, which {store.url} does not have: one is a copy of the "
             "other, and they have been written to separately since. Open the store that it names"

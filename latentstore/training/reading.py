@@ -14,6 +14,7 @@ import torch
 from latentstore.format.plan import ReadPlan, as_planes, plan_rows
 from latentstore.store.clip import Clip
 from latentstore.store.context import Context
+from latentstore.store.internals import plan_stream, reader_of, record_of
 from latentstore.timeline import MAIN, pad_indices
 from latentstore.training import buffers
 from latentstore.training.colour import PlanarFrames
@@ -107,14 +108,14 @@ class BatchRead:
                     piece.source = out = allocate(plan.nbytes).view(out.dtype).reshape(plan.shape)
                 elif plan.spec.static and plan.fetches:
                     # Clips with one prompt share its embedding.
-                    first = fetched.setdefault((id(clip._reader), plan.fetches[0].key, plan.shape), out)
+                    first = fetched.setdefault((id(reader_of(clip)), plan.fetches[0].key, plan.shape), out)
                     if first is not out:
                         piece.source = first
                         continue
                 if out.size:
                     plans.append(plan)
                     outputs.append(out)
-            reads.append(WindowRead(clip._reader, plans, outputs))
+            reads.append(WindowRead(reader_of(clip), plans, outputs))
         return reads
 
     def take(self) -> list[dict[str, Any]]:
@@ -164,7 +165,7 @@ def _plan(clip: Clip, read: Read, pad: str | None) -> list[_Piece]:
         if short and pad:
             main, *others = _plan_padded(clip, stored, read, pad, context)
         else:
-            main, *others = clip._plan_stream(stored, read.start, read.length, read.step, context)
+            main, *others = plan_stream(clip, stored, read.start, read.length, read.step, context)
         pieces.append(_Piece(read.under, name, True, *main))
         pieces += [_Piece(read.under, name + plan.key[len(stored) :], False, plan, None) for plan, _ in others]
     return pieces
@@ -173,9 +174,9 @@ def _plan(clip: Clip, read: Read, pad: str | None) -> list[_Piece]:
 def _plan_padded(
     clip: Clip, name: str, read: Read, pad: str, context: Context | None
 ) -> list[tuple[ReadPlan, np.ndarray | None]]:
-    record, span = clip._record(name), (read.length - 1) * read.step + 1
+    record, span = record_of(clip, name), (read.length - 1) * read.step + 1
     if record.spec.static:
-        return clip._plan_stream(name, 0, 1, 1, None)
+        return plan_stream(clip, name, 0, 1, 1, None)
     have, want = (record.spec.timing.rows(n, clip.fps, False)[MAIN] for n in (clip.num_frames, span))
     wanted = (context or Context(0, 0)).rows(record.spec, clip.fps, 0, read.length, read.step)
     rows = np.arange(wanted.start, wanted.stop, wanted.step).clip(0, want - 1)

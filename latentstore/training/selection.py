@@ -20,6 +20,7 @@ from latentstore.format.chunks import crc32c
 from latentstore.format.records import parse_spec
 from latentstore.format.segment import GROUP_ROWS
 from latentstore.store.clip import Clip
+from latentstore.store.internals import catalog_of, clip_at, positions_of, table_of
 from latentstore.store.store import Store
 from latentstore.training.options import Filters
 from latentstore.training.rule import WindowRule
@@ -56,12 +57,12 @@ class Selection:
 
     def __init__(self, store: Store, judge: Judge) -> None:
         self.store = store
-        schema = store._catalog.schema
+        schema = catalog_of(store).schema
         # A filter may name any column, and what a name means depends on the whole schema.
         columns = [[slot.column("") for slot in schema.streams.values()], list(schema.columns.items())]
         given = [dataclasses.asdict(judge._rule), vars(judge._filters), judge._key()]
         key = ["selection", _LAYOUT, latentstore.__version__, columns, given]
-        table = store._catalog.memo(key, lambda: _build(store, judge))
+        table = catalog_of(store).memo(key, lambda: _build(store, judge))
         summary = json.loads(table.schema.metadata[b"summary"])
         self.left_out: dict[str, int] = summary["left_out"]
         self.unservable: bool = summary["unservable"]
@@ -86,17 +87,17 @@ def unserved(selections: Sequence[Selection], ids: Sequence[str], exclude: Seque
     for length, fault in selections[0].faults.items():
         if all(length in selection.faults for selection in selections):
             yield f"the length {length} is never served: a clip {fault}"
-    found = zip(ids, *(store._positions_of(ids) for store in stores if ids), strict=True)
+    found = zip(ids, *(positions_of(store, ids) for store in stores if ids), strict=True)
     absent = [each for each, *positions in found if set(positions) == {None}]
     # A clip that `rm` has removed since is still found, by its tombstone.
-    unknown = [each for each in exclude if not any(store._catalog.find(each) for store in stores)]
+    unknown = [each for each in exclude if not any(catalog_of(store).find(each) for store in stores)]
     for option, missing in (("ids", absent), ("exclude", unknown)):
         if missing:
             yield f"{option} names {len(missing)} clip(s) that no store has, such as {missing[0]!r}"
 
 
 def _is_listed(store: Store, clip_ids: Sequence[str]) -> np.ndarray:
-    return pc.is_in(store._catalog.column("id"), pa.array(clip_ids, pa.large_string())).to_numpy()
+    return pc.is_in(catalog_of(store).column("id"), pa.array(clip_ids, pa.large_string())).to_numpy()
 
 
 def _build(store: Store, judge: Judge) -> pa.Table:
@@ -166,9 +167,9 @@ def _filtered(store: Store, filters: Filters, weights: np.ndarray | None) -> Ite
     if filters.ids is not None:
         yield "is not named in ids=", ~_is_listed(store, filters.ids)
     if filters.where is not None:
-        yield f"does not match where={filters.where!r}", ~store._table.matches(filters.where)
+        yield f"does not match where={filters.where!r}", ~table_of(store).matches(filters.where)
     if filters.split is not None:
-        groups = store._table.column(filters.split_by or "id")
+        groups = table_of(store).column(filters.split_by or "id")
         # A clip of an unknown speaker could be of one in the other split.
         yield f"has no {filters.split_by!r} to split by", groups.is_null().to_numpy()
         held_out = _hashes(groups) < np.uint64(filters.val_fraction * 2**64)
@@ -190,12 +191,12 @@ def _hashes(groups: pa.ChunkedArray) -> np.ndarray:
 
 
 def _weights(store: Store, name: str) -> np.ndarray:
-    column = store._table.column(name)
+    column = table_of(store).column(name)
     if pa.types.is_large_string(column.type):
         raise UsageError(f"weights = {name!r} is a column of text; name a column of numbers")
     weights = column.cast(pa.float64(), safe=False).to_numpy()
     if len(bad := np.flatnonzero((weights < 0) | np.isinf(weights))):
-        clip_id = store._clip_at(int(bad[0])).id
+        clip_id = clip_at(store, int(bad[0])).id
         raise UsageError(f"clip {clip_id!r} has the weight {name} = {weights[bad[0]]}; use finite numbers from zero up")
     return weights
 
@@ -204,7 +205,7 @@ def _kinds(store: Store, streams: Sequence[str], positions: np.ndarray) -> tuple
     """The distinct kinds of these clips, and the number of each clip's."""
     if not len(positions):
         return [], np.zeros(0, np.int64)
-    catalog = store._catalog
+    catalog = catalog_of(store)
     slots = {name: catalog.schema.streams[name] for name in streams if name in catalog.schema.streams}
     names = ["num_frames", "valid_frames", "fps", *(slot.column("spec") for slot in slots.values())]
     columns = [catalog.column(name).combine_chunks() for name in names]
@@ -226,5 +227,5 @@ def _kinds(store: Store, streams: Sequence[str], positions: np.ndarray) -> tuple
 def _clips(store: Store, positions: np.ndarray) -> Iterator[Clip]:
     for at in range(0, len(positions), 16 * GROUP_ROWS):
         some = positions[at : at + 16 * GROUP_ROWS].tolist()
-        store._catalog.preload(map(store._catalog.row_at, some), [])
-        yield from map(store._clip_at, some)
+        catalog_of(store).preload(map(catalog_of(store).row_at, some), [])
+        yield from (clip_at(store, at) for at in some)

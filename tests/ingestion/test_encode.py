@@ -151,8 +151,8 @@ def test_a_stream_that_was_derived_at_another_size_is_encoded_with_a_warning(tmp
     stored(sample, url := tmp_path / "store", RECIPE)
     half = {"streams": {"half": {"kind": "vae", "model": "dct", "size": [16, 16]}}}
     assert ls.ingest(url, url, half, workers=0, progress=False).stored
-    with pytest.warns(ls.LatentStoreWarning, match="'half'.*resampled only once"):
+    with pytest.warns(ls.LatentStoreWarning, match=r"'half'.*resampled only once"):
         found = encode(sample, url, streams="half")
     assert bits(found) == bits(encode(sample, RECIPE | half))
-    with pytest.raises(ls.ModelError, match="'half'.*size"):
+    with pytest.raises(ls.ModelError, match=r"'half'.*size"):
         encode(sample, url, streams="half", set={"streams.half.size": [32, 32]})

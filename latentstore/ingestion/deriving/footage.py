@@ -47,7 +47,7 @@ def placement(size: Size, settings: ClipSettings, name: str) -> Placement:
     return Placement.plan(size, None, framing, name)
 
 
-class _StoredRows:
+class _RowFeed:
     """The rows with these `numbers`, each put through `change`. As `SideRows`, it may be one static picture."""
 
     def __init__(self, read: _Read, stream: StreamRecord, numbers: np.ndarray, change: _Change) -> None:
@@ -77,7 +77,7 @@ class _StoredRows:
 
 
 class _StoredFrames:
-    def __init__(self, rows: _StoredRows, fps: Fraction, size: Size, damaged_frames: int) -> None:
+    def __init__(self, rows: _RowFeed, fps: Fraction, size: Size, damaged_frames: int) -> None:
         self._rows, self.fps, self.size, self.damaged_frames = rows, fps, size, damaged_frames
         self.notes: list[str] = []
 
@@ -114,7 +114,7 @@ class StoredFootage:
             fps, self._numbers, _ = timeline(clip, settings)
             height, width, _ = frames.spec.row_shape
             self._placement = placed = placement((height, width), settings, frames.name)
-            rows = _StoredRows(
+            rows = _RowFeed(
                 self._read, frames, self._numbers, lambda frame: placed.apply(frame, settings.interpolation)
             )
             self.frames = _StoredFrames(rows, fps, placed.size, clip.meta.get("damaged_frames", 0))
@@ -122,7 +122,7 @@ class StoredFootage:
     def seconds(self) -> Fraction:
         return self._clip.num_frames / self._clip.fps
 
-    def finished_side(self, name: str) -> _StoredRows:
+    def finished_side(self, name: str) -> _RowFeed:
         stream, size, is_labels = self._sides[name]
         placed = self._placement.at_size(size or self._placement.size)
 
@@ -131,7 +131,7 @@ class StoredFootage:
                 return placed.apply(plane, "nearest")
             return (placed.apply(_zero_or_one(plane, stream.name), "linear") > 0.5).astype(np.uint8)
 
-        return _StoredRows(self._read, stream, self._numbers, change)
+        return _RowFeed(self._read, stream, self._numbers, change)
 
     def picture_box(self, size: Size | None) -> tuple[int, int, int, int]:
         return self._placement.at_size(size or self._placement.size).target

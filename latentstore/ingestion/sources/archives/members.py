@@ -5,7 +5,6 @@ from __future__ import annotations
 import bz2
 import contextlib
 import gzip
-import io
 import lzma
 import shutil
 import struct
@@ -16,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 from latentstore.errors import LatentStoreError, UsageError
-from latentstore.storage.location import Location
+from latentstore.storage.location import Location, RangeFile
 
 MAX_MEMBERS = 2_000_000
 MAX_MEMBER_BYTES = 64 * 2**30
@@ -56,36 +55,22 @@ def past_limit(name: str, what: str) -> UsageError:
     return UsageError(f"{name} is past the limit of {what}; unpack it, or split it into smaller archives")
 
 
-class RangeReader(io.RawIOBase):
-    """The first `size` bytes of an object. A request takes `ahead` more than is asked for, for the next read."""
+class RangeReader(RangeFile):
+    """A request takes `ahead` more than is asked for, for the next read."""
 
     def __init__(self, location: Location, key: str, size: int, ahead: int = 0) -> None:
-        self._location, self._key = location, key
-        self.size, self.ahead = size, ahead
-        self._position = self._start = 0
-        self._held = b""
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.size)[whence]
-        if position < 0:
-            raise OSError("it ends too soon")
-        self._position = position
-        return position
+        super().__init__(location, key, size)
+        self.ahead = ahead
+        self._start, self._held = 0, b""
 
     def read(self, size: int | None = -1) -> bytes:
         at = self._position
-        stop = self.size if size is None or size < 0 else min(self.size, at + size)
+        stop = self._size if size is None or size < 0 else min(self._size, at + size)
         if stop <= at:
             return b""
         if at < self._start or stop > self._start + len(self._held):
             kept = self._held[at - self._start :] if at >= self._start else b""
-            more = min(self.size, stop + self.ahead) - at - len(kept)
+            more = min(self._size, stop + self.ahead) - at - len(kept)
             self._start, self._held = at, kept + self._location.get_range(self._key, at + len(kept), more)
         self._position = stop
         return self._held[at - self._start : stop - self._start]
