@@ -18,6 +18,7 @@ COLOUR = {"pixel_format": "yuv420p", "matrix": "bt601", "range": "limited"}
 
 # From this many pixels on, OpenCV hands a conversion to its thread pool, which burns CPU and may hang after a fork.
 _SERIAL_PIXELS = 320 * 240 - 1
+_CACHED_PIXELS = 512 * 512
 
 
 def even(height: int, width: int) -> tuple[int, int]:
@@ -60,8 +61,11 @@ class PictureWriter:
         height, width = self.size = even(*shape[:2]) if self._rgb else (shape[0] * 2 // 3, shape[1])
         self._sizes = [self.size, (height // 2, width // 2), (height // 2, width // 2)]
         if self._rgb:
+            import cv2
+
+            rows = (_CACHED_PIXELS if cv2.getNumThreads() == 1 else _SERIAL_PIXELS) // width & ~1
+            self._strip = np.empty((min(rows, height), width, 3), np.uint8)
             self._chroma = np.empty((height // 2, width // 2, 2), np.uint8)
-            self._padded = None if self.size == shape[:2] else np.empty((height, width, 3), np.uint8)
 
     def write(self, frame: av.VideoFrame, row: np.ndarray) -> None:
         """`row` is flat and contiguous. The picture must be at least of `size`."""
@@ -69,22 +73,22 @@ class PictureWriter:
             np.ndarray(size, np.uint8, plane, strides=(plane.line_size, 1))  # type: ignore[arg-type]
             for plane, size in zip(frame.planes, self._sizes, strict=True)
         )
-        if not self._rgb:
-            row[: y.size].reshape(y.shape)[...] = y
-            np.stack((u, v), out=row[y.size :].reshape(2, *u.shape))
-        elif self._padded is None:
+        if self._rgb:
             self._convert(y, u, v, row.reshape(self._shape))
         else:
-            self._convert(y, u, v, self._padded)
-            row.reshape(self._shape)[...] = self._padded[: self._shape[0], : self._shape[1]]
+            row[: y.size].reshape(y.shape)[...] = y
+            np.stack((u, v), out=row[y.size :].reshape(2, *u.shape))
 
     def _convert(self, y: np.ndarray, u: np.ndarray, v: np.ndarray, out: np.ndarray) -> None:
-        # OpenCV rather than swscale: it writes in place, and its integer arithmetic is the same on every processor.
+        """OpenCV rather than swscale, since its integer arithmetic is the same on every processor.
+
+        It takes three times as long to write memory that is not in the processor's cache, where a plain copy is quick.
+        """
         import cv2
 
-        height, width = self.size
-        cv2.merge((u, v), dst=self._chroma)
-        rows = height if cv2.getNumThreads() == 1 else _SERIAL_PIXELS // width & ~1
-        for top in range(0, height, rows):
-            strip, half = slice(top, top + rows), slice(top // 2, (top + rows) // 2)
-            cv2.cvtColorTwoPlane(y[strip], self._chroma[half], cv2.COLOR_YUV2RGB_NV12, dst=out[strip])
+        chroma, rows = cv2.merge((u, v), dst=self._chroma), len(self._strip)
+        for top in range(0, len(y), rows):
+            luma, target = y[top : top + rows], out[top : top + rows]
+            strip = self._strip[: len(luma)]
+            cv2.cvtColorTwoPlane(luma, chroma[top // 2 : (top + rows) // 2], cv2.COLOR_YUV2RGB_NV12, dst=strip)
+            target[...] = strip[: len(target), : out.shape[1]]
