@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--footage", choices=FOOTAGE, help="for pixel loads; default: faces, unless --media has no talking head")
     add("--faces", default="grid_*", metavar="GLOB", help="the talking heads in --media; default: grid_*")
     add("--baseline", metavar="COMMIT", help="add rows for this commit of latentstore")
+    add("--device", choices=["cuda"], help="batches must end on the GPU, and the training step runs there")
     add("--plain-http", action="store_true", help="no TLS on the S3-like link")
     add("--all", action="store_true", help="every reader on every link; default: a lean choice that has every target")
     for name, known in (("links", LINKS), ("loads", LOADS), ("readers", READERS), ("modes", MODES)):
@@ -102,6 +103,7 @@ def _run(args: argparse.Namespace) -> Results:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped then too.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # The proxy holds four files for each connection.
+    gpu = _gpu(args) if args.device else ""
     baseline = unpack(args.baseline, args.work / "baselines") if args.baseline else None
     readers = [name for name in args.readers if baseline or name != BASELINE]
     if args.sweep:
@@ -119,7 +121,7 @@ def _run(args: argparse.Namespace) -> Results:
     shape, tls = Shape(), not args.plain_http
     packages = ["torch", *(name for cell in cells for name in READERS[cell.reader].packages.values())]
     results: Results = {
-        "machine": f"{usable_cores()} cores of {_processor()}, Python {platform.python_version()}",
+        "machine": f"{usable_cores()} cores of {_processor()}{gpu}, Python {platform.python_version()}",
         "versions": {name: version(name) for name in packages},
         "data": source.description,
         "link": dataclasses.asdict(shape),
@@ -130,7 +132,7 @@ def _run(args: argparse.Namespace) -> Results:
     with contextlib.ExitStack() as stack:
         links = {cell.link for cell in cells}
         bucket = stack.enter_context(minio(args.work / "minio")) if links - {"local"} else None
-        space = Workspace(args.work, source, bucket, baseline)
+        space = Workspace(args.work, source, bucket, baseline, args.device)
         _store(space, cells, args.rewrite)
         if args.prepare:
             return results
@@ -173,6 +175,14 @@ def _store(space: Workspace, cells: list[Cell], rewrite: list[str]) -> None:
         space.upload(cell)
     os.sync()  # Or the kernel would write it all out during the first runs.
     say("the data is ready")
+
+
+def _gpu(args: argparse.Namespace) -> str:
+    import torch
+
+    if args.baseline or not torch.cuda.is_available():
+        raise UsageError("--device needs a GPU that torch can see, and cannot be used with --baseline")
+    return f" with an {torch.cuda.get_device_name()}"
 
 
 def _processor() -> str:

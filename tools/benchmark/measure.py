@@ -6,6 +6,9 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from tools.benchmark import trainer
 from tools.benchmark.data import Source
@@ -37,6 +40,10 @@ def steady_rate(finished: Sequence[float]) -> float:
     """
     times = sorted(finished)
     return max(count / times[count - 1] for count in range(len(times) - int(_TAIL * len(times)), len(times) + 1))
+
+
+def _on_host(values: Any) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else values.cpu().numpy()
 
 
 class Meter:
@@ -92,7 +99,7 @@ class Meter:
         self._reader.warm(count, setting)
 
     def calibrate(self) -> int:
-        return trainer.calibrate()
+        return trainer.calibrate(self._place.device)
 
     def begin_training(self, steps: int, setting: Setting) -> None:
         """Start a pass that lasts for all the runs, and let the reader fill its queue."""
@@ -103,7 +110,7 @@ class Meter:
             trainer.wait_for_rest(self._children())
 
     def train(self, steps: int, rounds: int) -> trainer.TrainerRun:
-        return trainer.train(self._batches, steps, rounds, self._children())
+        return trainer.train(self._batches, steps, rounds, self._children(), self._place.device)
 
     def write_copy(self, reader: str, place: Place, source: Source) -> float | None:
         return READERS[reader].make_copy(place, source)
@@ -125,7 +132,7 @@ class Meter:
             return
         for batch in reader.batches(count, 0, setting):
             for row, window in enumerate(batch.windows):
-                yield window, {name: rows[row] for name, rows in batch.arrays.items()}
+                yield window, {name: _on_host(rows[row]) for name, rows in batch.arrays.items()}
 
     def _children(self) -> set[int]:
         return child_pids() - self._servers

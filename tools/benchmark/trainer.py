@@ -1,7 +1,7 @@
 """Reading beside a training step, in the steady state.
 
-The step stands for the thread that launches a GPU's kernels: many small torch calls, each of which gives up the GIL
-and needs it back. A run begins and ends with the reader's queue full, so it reads just as much as it trains on,
+The step is many small torch calls, each of which gives up the GIL and needs it back, as in the thread that launches a
+GPU's kernels. A run begins and ends with the reader's queue full, so it reads just as much as it trains on,
 and a reader that lives off its queue is charged for the time it takes to fill it again.
 """
 
@@ -35,15 +35,16 @@ class TrainerRun:
     catch_up_seconds: float  # after the last step, until the queue was full again
 
 
-def step(rounds: int) -> None:
+def step(rounds: int, device: str | None) -> None:
     import torch
 
-    values, weights = torch.ones(32, 32), torch.eye(32)
+    values, weights = torch.ones(32, 32, device=device), torch.eye(32, device=device)
     for _ in range(rounds):
         values = torch.relu(values @ weights + 1) * 0.5
+    values[0, 0].item()  # Waits for a device, as logging the loss does.
 
 
-def calibrate() -> int:
+def calibrate(device: str | None) -> int:
     """The rounds that take `STEP_SECONDS` of CPU."""
     import torch
 
@@ -51,19 +52,19 @@ def calibrate() -> int:
     rounds, costs = 2000, []
     for _ in range(15):
         began = time.thread_time()
-        step(rounds)
+        step(rounds, device)
         costs.append(time.thread_time() - began)
     return round(rounds * STEP_SECONDS / sorted(costs)[len(costs) // 2])
 
 
-def train(batches: Iterator[object], steps: int, rounds: int, children: set[int]) -> TrainerRun:
+def train(batches: Iterator[object], steps: int, rounds: int, children: set[int], device: str | None) -> TrainerRun:
     """`batches` must be at rest, and is left so."""
     import torch
 
     torch.set_num_threads(1)
     began = time.perf_counter()
     for _ in range(_ALONE_STEPS):
-        step(rounds)
+        step(rounds, device)
     alone = (time.perf_counter() - began) / _ALONE_STEPS
 
     waits, not_reading = [], 0.0
@@ -73,7 +74,7 @@ def train(batches: Iterator[object], steps: int, rounds: int, children: set[int]
         next(batches)
         waits.append(time.perf_counter() - asked)
         not_reading -= time.thread_time()
-        step(rounds)
+        step(rounds, device)
         not_reading += time.thread_time()
     seconds, running = time.perf_counter() - began, not_reading
     not_reading -= time.thread_time()

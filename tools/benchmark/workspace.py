@@ -23,7 +23,10 @@ from tools.benchmark.worker import Worker
 class Workspace:
     """`baseline` is the folder of an earlier commit's package."""
 
-    def __init__(self, root: Path, source: Source, bucket: Bucket | None, baseline: Path | None) -> None:
+    def __init__(
+        self, root: Path, source: Source, bucket: Bucket | None, baseline: Path | None, device: str | None
+    ) -> None:
+        self._device = device
         self._root, self.source, self._bucket, self._baseline = root, source, bucket, baseline
         self._file = root / "state.json"
         empty: dict[str, dict[str, Any]] = {"copies": {}, "settings": {}, "psnr": {}, "jpeg": {}}
@@ -33,7 +36,7 @@ class Workspace:
         load, reader, source = LOADS[cell.load], READERS[cell.reader], self.source
         folder = self._root / "stored" / _folder(cell.reader, load, cell.compressed, source.footage)
         quality = self._jpeg_quality(load) if reader.stores_jpeg and load.pixels and cell.compressed else None
-        return Place(load, cell.compressed, source.sizes, source.footage, quality, folder, endpoint)
+        return Place(load, cell.compressed, source.sizes, source.footage, quality, folder, endpoint, self._device)
 
     def code(self, cell: Cell) -> Path | None:
         """Where the cell's latentstore comes from, unless it is this one."""

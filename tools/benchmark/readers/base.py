@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tools.benchmark.bucket import BUCKET
 from tools.benchmark.data import Source
@@ -25,6 +25,7 @@ class Place:
     jpeg_quality: int | None  # if the reader keeps these frames as JPEG
     folder: Path
     endpoint: str | None
+    device: str | None = None  # a GPU on which batches must end
 
     @property
     def url(self) -> str:
@@ -42,7 +43,7 @@ class Setting(NamedTuple):
 
 class Batch(NamedTuple):
     windows: list[Window]
-    arrays: Arrays  # stacked; valid until the next batch is asked for
+    arrays: dict[str, Any]  # stacked, and tensors if on a device; valid until the next batch is asked for
     finished: list[float]  # the `time.perf_counter()` by which each window was whole
 
 

@@ -29,12 +29,10 @@ def _spelt(keywords: dict[str, Any]) -> str:
 class Tuning(NamedTuple):
     streams: dict[str, dict[str, Any]]  # keywords for `ls.Stream`
     pack: tuple[str, ...] = ()  # streams for `ls.pack`
-    loader: dict[str, Any] | None = None  # keywords for `ls.WindowLoader`
 
     def describe(self) -> str:
         parts = [f"`{_spelt(keywords)}` for {name}" for name, keywords in self.streams.items()]
-        parts += [f"a pack of {', '.join(self.pack)}"] if self.pack else []
-        return ", ".join(parts + ([f"`{_spelt(self.loader)}` for the loader"] if self.loader else []))
+        return ", ".join(parts + ([f"a pack of {', '.join(self.pack)}"] if self.pack else []))
 
 
 DEFAULT = Tuning({"frames": {"codec": "h264"}})
@@ -148,7 +146,9 @@ class Latentstore(OurArrays):
         if self._loader is None or len(self._loader.dataset) != count:
             self.close()
             dataset = ls.WindowDataset(self._store, load.length, load.streams, epoch_size=count)
-            self._loader = ls.WindowLoader(dataset, batch_size=BATCH, **self.tuning(load).loader or {})
+            self._loader = ls.WindowLoader(
+                dataset, BATCH, **({"device": self.place.device} if self.place.device else {})
+            )
         self._loader.set_epoch(seed)
         return self._epoch()
 
@@ -166,7 +166,8 @@ class Latentstore(OurArrays):
         for batch in self._loader:
             windows = [Window(int(c), s) for c, s in zip(batch["clip_id"], batch["start"].tolist(), strict=True)]
             tensors = {n: batch[n].view(torch.uint16) if batch[n].dtype == torch.bfloat16 else batch[n] for n in names}
-            yield Batch(windows, {n: tensor.numpy() for n, tensor in tensors.items()}, [time.perf_counter()] * BATCH)
+            arrays = tensors if self.place.device else {n: tensor.numpy() for n, tensor in tensors.items()}
+            yield Batch(windows, arrays, [time.perf_counter()] * BATCH)
 
     def read(self, window: Window, setting: Setting) -> Arrays:
         arrays = self._clips[window.clip].read(window.start, self.place.load.length, self.place.load.streams)

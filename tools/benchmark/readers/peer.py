@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from tools.benchmark.loads import BATCH, TEXT, TEXT_MASK, Arrays, Window, draw_windows
 from tools.benchmark.readers.base import Batch, Place, Reader, Setting
@@ -88,7 +89,8 @@ class Peer(Reader):
                 started.extend(pool.submit(read, index) for index in ahead)
                 finished = [started.popleft().result() for _ in range(BATCH)]
                 arrays = memory.pop(first // BATCH)
-                yield Batch(windows[first : first + BATCH], arrays, finished)
+                with self._delivered(arrays) as delivered:
+                    yield Batch(windows[first : first + BATCH], delivered, finished)
                 self._idle.append(arrays)
         finally:
             pool.shutdown(cancel_futures=True)
@@ -96,11 +98,25 @@ class Peer(Reader):
     def close(self) -> None:
         self._parts.shutdown()
 
+    @contextlib.contextmanager
+    def _delivered(self, arrays: Arrays) -> Iterator[dict[str, Any]]:
+        """They were read straight into pinned memory, so the copy to a device costs the host next to nothing."""
+        if not self.place.device:
+            yield arrays
+            return
+        tensors = {name: torch.from_numpy(a).to(self.place.device, non_blocking=True) for name, a in arrays.items()}
+        copied = torch.cuda.current_stream().record_event()
+        yield tensors
+        copied.synchronize()
+
     def _take(self) -> Arrays:
         try:
             return self._idle.pop()
         except IndexError:
-            return self._allocate(BATCH)
+            arrays = self._allocate(BATCH)
+        if not self.place.device:
+            return arrays
+        return {name: torch.empty_like(torch.from_numpy(a), pin_memory=True).numpy() for name, a in arrays.items()}
 
     def _allocate(self, *outer: int) -> Arrays:
         return {name: np.empty((*outer, *shape), dtype) for name, (shape, dtype) in self._shapes.items()}
