@@ -49,6 +49,8 @@ class Copier:
     def send(self, delivery: Delivery) -> tuple[Delivery, Any]:
         """Start the copy. Returns the event that marks its end too, if it has one."""
         batch = delivery.batch
+        if self._stream and any(isinstance(value, torch.Tensor) and value.is_cuda for value in leaves(batch)):
+            self._stream.wait_stream(torch.cuda.default_stream(self._device))  # Where a transform's kernels run.
         if self._pins:
             torch.cuda.set_device(self._index)
             # Torch recycles pinned memory itself, and alone knows when a copy from it has finished.
