@@ -94,7 +94,7 @@ def workers(folder: Path, demo: Path, runs: int) -> None:
     pairs = [[ingest(source, "--recipe", "raw", "--workers", n)["wall"] for n in "12"] for _ in range(runs)]
     one, two = (list(column) for column in zip(*pairs, strict=True))
     print(f"raw, 12 clips of 20 s at 512x512: 1 worker {spread(one)} s, 2 workers {spread(two)} s")
-    print(f"  speed-up {spread([a / b for a, b in pairs])}; target at least 1.6")
+    print(f"  speed-up {spread([a / b for a, b in pairs])}")
 
 
 def models(folder: Path, demo: Path, runs: int) -> None:
@@ -102,7 +102,7 @@ def models(folder: Path, demo: Path, runs: int) -> None:
     results = [ingest(source, "--recipe", "small") for _ in range(runs)]
     walls, inside = ([result[key] for result in results] for key in ("wall", "model_seconds"))
     print(f"small, 32 clips of 20 s at 512x512: wall {spread(walls)} s, inside model calls {spread(inside)} s")
-    print(f"  wall over models {spread([a / b for a, b in zip(walls, inside, strict=True)])}; target at most 1.25")
+    print(f"  wall over models {spread([a / b for a, b in zip(walls, inside, strict=True)])}")
     alone = models_alone(source.parent / "models.mp4", 32)
     ratio = statistics.median(walls) / alone
     print(f"  the same calls with nothing else running {alone:.2f} s; wall over that {ratio:.2f}")
