@@ -1,12 +1,14 @@
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
+import latentstore as ls
 from latentstore.ingestion.workers.ray_hosts import private_cluster_environment
 from tests.support.clips import write_video
 from tests.support.ingesting import ROOT, contents, ingest, kind, start_ingest, wait_for, write_recipe
@@ -101,3 +103,21 @@ def test_a_ray_run_ends_though_half_of_its_actors_never_start_and_a_gpu_is_full(
     assert done.returncode == 0, done.stderr
     summary = json.loads(done.stdout)
     assert (summary["stored"], [name[:13] for name in summary["retired"]]) == (16, ["GPU 1 of node"])
+
+
+@pytest.mark.usefixtures("_ray_stays_on_loopback")
+def test_a_ray_run_derives_from_a_store_what_the_files_give(tmp_path):
+    for number, frames in enumerate([5, 9, 13]):
+        write_video(tmp_path / "clips" / f"c{number}.mp4", frames, size=(16, 16))
+    frames = {"frames": {"kind": "frames", "codec": "lossless"}}
+    recipe = write_recipe(tmp_path / "both.toml", frames | {"latents": {"kind": "vae", "model": "dct"}})
+    ingest(tmp_path / "clips", tmp_path / "files", "--recipe", recipe)
+    ingest(tmp_path / "clips", tmp_path / "store", "--recipe", write_recipe(tmp_path / "frames.toml", frames))
+    shutil.rmtree(tmp_path / "clips")
+
+    process = start_ingest(tmp_path / "store", tmp_path / "store", "--recipe", recipe, "--ray", "local", "--workers", 2)
+    out, err = process.communicate()
+    assert (process.returncode, "3 stored" in out) == (0, True), err
+    derived, expected = ls.open(tmp_path / "store"), ls.open(tmp_path / "files")
+    for name in ("c0", "c1", "c2"):
+        assert derived[name].read()["latents"].tobytes() == expected[name].read()["latents"].tobytes()
